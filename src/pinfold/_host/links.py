@@ -1,0 +1,58 @@
+"""Follows symbolic links by name."""
+
+import errno
+import os
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
+MAX_LINKS = 40  # As in the kernel.
+_readlink = os.readlink
+
+
+def follow(path: str, read_link: "Callable[[str], str | None]", last: bool = True, start: str = "") -> str:
+    """Resolve `path` from the resolved folder `start`. `last` says whether a link in last place is followed."""
+    resolved = "" if path.startswith("/") else start.rstrip("/")
+    pending = path.split("/")
+    pending.reverse()
+    links = 0
+    while pending:
+        name = pending.pop()
+        if name == "..":
+            resolved = resolved.rpartition("/")[0]
+        elif name and name != ".":
+            candidate = f"{resolved}/{name}"
+            target = read_link(candidate) if last or any(pending) else None
+            if target is None:
+                resolved = candidate
+                continue
+            links += 1
+            if links > MAX_LINKS:
+                raise OSError(errno.ELOOP, os.strerror(errno.ELOOP), path)
+            if target.startswith("/"):
+                resolved = ""
+            pending.extend(reversed(target.split("/")))
+    return resolved or "/"
+
+
+def own_link(path: str) -> str | None:
+    """Where a link leads for this process. Its own folder in /proc is always called /proc/self."""
+    if path.startswith("/proc/"):
+        if path == "/proc/self":
+            return None
+        if path in ("/proc/thread-self", f"/proc/{os.getpid()}"):
+            return "self"
+    try:
+        return _readlink(path)
+    except (OSError, ValueError):
+        return None
+
+
+def resolve(path: str) -> str:
+    """As `os.path.realpath`, but it keeps /proc/self."""
+    start = "" if path.startswith("/") else os.getcwd()
+    try:
+        return follow(path, own_link, start=start)
+    except OSError:  # A loop: nothing can be opened through it, so any name will do.
+        return os.path.normpath(os.path.join(start, path))

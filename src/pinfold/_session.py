@@ -1,0 +1,85 @@
+"""What a confined process knows about its sandbox, read from the run folder that the launcher wrote.
+
+The folder holds `session` (this data), `listeners` (the sandbox's own servers), `reports` (a pipe to the supervisor),
+`tmp` and `shm`. Only the last three are writable from inside.
+"""
+
+import marshal
+import os
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from pinfold._events import Event
+    from pinfold._policy import Policy, Rule
+    from pinfold._policy.files import FileRules
+
+VARIABLE = "PINFOLD_SESSION"
+
+# Taken before the guards wrap anything, and `FileIO`-free so that a report raises one audit event at most.
+_open, _write, _close = os.open, os.write, os.close
+_current: "Session | None" = None
+
+
+class Session:
+    def __init__(self, directory: str, policy: "Policy", files: "FileRules", provider: str, watched: bool) -> None:
+        self.directory = directory
+        self.temp = directory + "/tmp"
+        self.policy = policy
+        self.files = files
+        self.provider = provider
+        self.kernel = provider not in ("subprocess", "none")
+        self.watched = watched
+
+    def report(self, event: "Event") -> None:
+        if not self.watched:
+            return
+        from pinfold._events import encode
+
+        try:
+            pipe = _open(self.directory + "/reports", os.O_WRONLY | os.O_NONBLOCK)
+            try:
+                os.set_blocking(pipe, True)
+                _write(pipe, encode(event))
+            finally:
+                _close(pipe)
+        except OSError:
+            pass  # Out of descriptors, or the run is ending. The program's own outcome must not change.
+
+    def own_listeners(self) -> set[tuple[str, str, int]]:
+        try:
+            with open(self.directory + "/listeners", "rb") as file:
+                rows = [line.decode().split() for line in file]
+        except OSError:
+            return set()
+        return {(protocol, address, int(port)) for protocol, address, port in rows}
+
+    def save(self) -> None:
+        files = self.files.to_data(_file_rules(self.policy))
+        with open(self.directory + "/session", "wb") as file:
+            file.write(marshal.dumps((self.policy.to_data(), files, self.provider, self.watched)))
+
+
+def join(directory: str) -> Session:
+    """Called once inside, before the program starts."""
+    from pinfold._policy import Policy
+    from pinfold._policy.files import FileRules
+
+    global _current
+    with open(directory + "/session", "rb") as file:
+        policy_data, files, provider, watched = marshal.loads(file.read())
+    policy = Policy.from_data(policy_data)
+    _current = Session(directory, policy, FileRules.from_data(files, _file_rules(policy)), provider, watched)
+    return _current
+
+
+def current() -> Session | None:
+    return _current
+
+
+def is_in_sandbox() -> bool:
+    """Whether this process runs inside a Pinfold sandbox."""
+    return _current is not None
+
+
+def _file_rules(policy: "Policy") -> "list[Rule]":
+    return [rule for key in ("expose-ro", "expose-rw", "ignore", "exec") for rule in policy.rules_for(key)]
