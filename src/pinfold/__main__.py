@@ -1,0 +1,5 @@
+import sys
+
+from pinfold._cli import main
+
+sys.exit(main())
