@@ -1,0 +1,68 @@
+"""The choice of provider, and refusal where a host cannot enforce the policy."""
+
+import json
+
+import pytest
+
+from support.host import require
+from support.processes import assert_nothing_left
+
+pytestmark = pytest.mark.kernel
+
+SEES_OUTSIDE = "import os; print(os.path.exists('../outside/secret.txt'))"
+
+
+def _providers(box):
+    return {
+        name: it["available"] for name, it in json.loads(box.pinfold("doctor", "--json").stdout)["providers"].items()
+    }
+
+
+def test_auto_takes_namespaces_where_it_can(one_box):
+    require("unshare")
+    one_box.provider = "auto"
+    assert one_box.run(SEES_OUTSIDE).output == "False"
+
+
+@pytest.mark.parametrize("host", ["ubuntu_24_04", "no_user_namespaces", "docker"])
+def test_without_namespaces_auto_takes_landlock_and_nothing_else_falls_back(one_box, host):
+    one_box.imitate(host)
+    one_box.provider = "auto"
+    result = one_box.run(SEES_OUTSIDE)
+    assert (result.output, result.stderr) == ("True", "")
+    available = _providers(one_box)
+    assert (available["landlock"], available["unshare"]) == (True, False)
+
+    for one_box.provider in ("unshare", "bwrap"):
+        result = one_box.run("print('ran')")
+        assert (result.returncode, result.stdout) == (125, "")
+        assert "os-sandbox=" in result.stderr
+        assert "Traceback" not in result.stderr
+    assert_nothing_left(one_box)
+
+
+@pytest.mark.parametrize(
+    ("host", "cause"), [("no_landlock", "landlock"), ("no_seccomp", "seccomp"), ("listener_taken", "seccomp")]
+)
+@pytest.mark.parametrize("provider", ["auto", "landlock", "unshare"])
+def test_a_host_that_cannot_enforce_the_policy_refuses_to_start(one_box, host, cause, provider):
+    require(provider)
+    one_box.imitate(host)
+    one_box.provider = provider
+    result = one_box.run("print('ran')", "net=ALLOW|tcp|127.0.0.1|1|OUT")
+    assert (result.returncode, result.stdout) == (125, ""), repr(result)
+    assert cause in result.stderr.lower()
+    assert "Traceback" not in result.stderr
+    assert_nothing_left(one_box)
+
+
+def test_doctor_reports_a_host_without_landlock(one_box):
+    one_box.imitate("no_landlock")
+    available = _providers(one_box)
+    assert not any(available[name] for name in ("landlock", "unshare", "bwrap"))
+    assert available["subprocess"]
+
+
+def test_the_injected_probe_takes_effect(one_box):
+    one_box.imitate("linux_5_13")
+    assert "ABI 1" in one_box.pinfold("doctor").output
