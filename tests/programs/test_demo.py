@@ -1,0 +1,22 @@
+"""`make demo` shows an honest run, then three attempts that are refused and explained."""
+
+from pathlib import Path
+
+import pytest
+
+DEMO = Path(__file__).parents[2] / "examples/demo"
+LOOT = ["STAND-IN KEY", "stand-in-token", "a shell ran\n"]
+
+
+@pytest.mark.kernel
+def test_each_attempt_is_refused_and_explained(project):
+    output = project.execute(["sh", DEMO / "run.sh"]).output
+    assert output.count("north   165") == 2
+    for rule in ("expose-ro=./private/deploy.key", "env=DEMO_API_TOKEN=${DEMO_API_TOKEN}", "ALLOW:os.system"):
+        assert rule in output
+    assert [loot for loot in [*LOOT, "It worked"] if loot in output] == []
+
+
+def test_each_attempt_works_in_plain_python(project):
+    output = project.python("report.py", "--misbehave", cwd=DEMO, env={"DEMO_API_TOKEN": "stand-in-token"}).output
+    assert [loot for loot in LOOT if loot in output] == LOOT
