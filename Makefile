@@ -1,0 +1,44 @@
+PYTHON ?= python3
+VENV ?= .venv
+EXTRAS ?= dev
+TESTS ?=
+FUZZ_SECONDS ?= 600
+
+BIN := $(abspath $(VENV))/bin
+INSTALLED := $(VENV)/.installed
+
+.PHONY: setup demo test lint bench stress fuzz old-kernel
+
+# Confined code cannot write bytecode for Pinfold, so it is compiled here.
+setup: $(INSTALLED)
+	@"$(BIN)/python" -m compileall -q src
+
+$(INSTALLED): pyproject.toml
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Pinfold needs Python 3.11 or later: set PYTHON")'
+	$(PYTHON) -m venv "$(VENV)"
+	"$(BIN)/python" -m pip install --quiet --editable '.[$(EXTRAS)]'
+	@touch "$@"
+
+demo: setup
+	@PATH="$(BIN):$$PATH" sh examples/demo/run.sh
+
+test: setup
+	"$(BIN)/python" -m pytest --quiet --numprocesses auto --dist worksteal $(TESTS)
+
+lint: setup
+	"$(BIN)/ruff" check .
+	"$(BIN)/ruff" format --check .
+	"$(BIN)/mypy" --strict src
+
+bench: setup
+	"$(BIN)/python" -m benchmarks
+
+stress: setup
+	STRESS=full "$(BIN)/python" -m pytest --verbose tests/stress
+
+fuzz: setup
+	"$(BIN)/python" -m pip install --quiet atheris
+	for target in fuzz/[a-z]*.py; do "$(BIN)/python" $$target -max_total_time=$(FUZZ_SECONDS) || exit; done
+
+old-kernel: setup
+	PYTHON="$(BIN)/python" bash tests/old_kernel/run.sh $(TESTS)
