@@ -62,13 +62,18 @@ def option_letters(options: list[str]) -> str:
     return letters
 
 
-def command(arguments: list[str], session_directory: str) -> list[str]:
-    """The arguments with which an interpreter runs the same program inside the session."""
+def command(arguments: list[str], session_directory: str, same_input: bool = True) -> list[str]:
+    """The arguments with which an interpreter runs the same program inside the session.
+
+    `same_input` says that it will have this process's standard input.
+    """
     options, kind, _, _ = split(arguments)
     if not set(option_letters(options)) & set("IES"):
         return arguments
     if kind == "prompt" and options[-1][len(_flags(options[-1])) + 1 :] in ("c", "m"):
         return arguments  # A usage error: nothing runs.
+    if kind in ("prompt", "stdin") and same_input and os.isatty(0):
+        options.append("-i")
     file = os.path.join(BOOT_DIRECTORY, "sitecustomize.py")
     return [*options, "-c", _BOOTSTRAP.format(file=file, directory=session_directory, arguments=list(arguments))]
 

@@ -18,8 +18,11 @@ def run(arguments: list[str]) -> None:
             _run_module(target, set_argv=True)
         elif kind == "script":
             _run_script(target, skip_first_line="x" in option_letters(options))
-        elif not sys.flags.interactive:  # With -i, the interpreter prompts once the bootstrap returns.
-            _run_standard_input()
+        elif not sys.flags.interactive:
+            vars(sys.modules["__main__"]).update(__file__="<stdin>", __cached__=None)
+            _run_source(sys.stdin.buffer.read(), "<stdin>")
+        elif not sys.flags.quiet:  # With -i, the interpreter prompts once the bootstrap returns.
+            print(f"Python {sys.version} on {sys.platform}", file=sys.stderr)
     except BaseException as error:
         while error.__traceback__ and error.__traceback__.tb_frame.f_globals is globals():
             error.__traceback__ = error.__traceback__.tb_next
@@ -59,17 +62,6 @@ def _run_script(script: str, *, skip_first_line: bool) -> None:
         exec(compiled, main)
     else:
         _run_source(b"\n" + source.partition(b"\n")[2] if skip_first_line else source, path)
-
-
-def _run_standard_input() -> None:
-    main = vars(sys.modules["__main__"])
-    if sys.stdin.isatty():
-        import code
-
-        code.interact(f"Python {sys.version} on {sys.platform}", local=main, exitmsg="")
-    else:
-        main.update(__file__="<stdin>", __cached__=None)
-        _run_source(sys.stdin.buffer.read(), "<stdin>")
 
 
 def _set_first_path(directory: str) -> None:

@@ -1,11 +1,53 @@
-"""The Python layer, inside the sandbox. It is advisory: it explains denials and stops mistakes and misuse."""
+"""The Python layer, inside the sandbox. It is advisory: it explains denials and stops mistakes and misuse.
+
+Guards hold no rules. They find out what is being done and by whom, and ask the policy. Each interpreter pays for the
+modules imported here, so whatever only a denial, a socket or a child process needs is loaded on first use.
+"""
+
+import errno
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from types import ModuleType
+    from typing import Any
+
     from pinfold._session import Session
+
+_LIMIT_BEHIND = {errno.EMFILE: "limit-open-files", errno.EFBIG: "limit-file-size"}
+_IDS_BEFORE_SPEEDING_UP = 20_000
 
 
 def install(session: "Session") -> None:
-    from pinfold._guards import hook
+    from pinfold._guards import calls, dynamic_code, environment, files, hook, imports, wrapping
 
+    def guard_sockets(module: "ModuleType") -> None:
+        from pinfold._guards import sockets
+
+        sockets.patch(module)
+
+    def name_the_limit(arguments: "tuple[Any, ...]") -> None:
+        error = arguments[2]
+        if isinstance(error, OSError) and (rule := session.policy.rule_for(_LIMIT_BEHIND.get(error.errno or 0, ""))):
+            error.add_note(f"pinfold: the limit is '{rule.text}' ({rule.origin}); raise it to allow more")
+
+    ids = iter(range(_IDS_BEFORE_SPEEDING_UP))
+
+    def count_id(_: object) -> None:
+        if next(ids, None) is None:
+            hook.off("builtins.id", count_id)
+            try:
+                from pinfold._quiet_id import quiet_id
+            except (ImportError, AttributeError, OSError):
+                return  # Without ctypes, deepcopy is only slower.
+            wrapping.on_load("copy", lambda module: vars(module).update(id=quiet_id))
+
+    wrapping.install()
+    files.install(session)
+    environment.install(session)
+    imports.install(session)
+    hook.on("sys.excepthook", name_the_limit)
+    hook.on("builtins.id", count_id)
+    dynamic_code.install(session)
     hook.install()
+    calls.install()  # After the hook, because sys.addaudithook is one of them.
+    wrapping.on_load("_socket", guard_sockets)

@@ -22,9 +22,15 @@ RUNNERS = frozenset(
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + "/"
 _STANDARD_LIBRARY = os.path.dirname(os.__file__) + "/"
-# What `site` put on the path before the program could, and the same folders of other environments.
+# What `site` put on the path, before the program could change it.
 _INSTALLED = tuple(entry + "/" for entry in sys.path if entry.endswith(("/site-packages", "/dist-packages")))
 _LIBRARIES = (_STANDARD_LIBRARY, *_INSTALLED, *(entry + "/" for entry in sys.path if entry.endswith("/lib-dynload")))
+_READABLE = (*_LIBRARIES, _PACKAGE)
+
+
+def is_installed(path: str) -> bool:
+    """Whether a path, as it is spelled, lies in the standard library, the installed packages or Pinfold."""
+    return path.startswith(_READABLE) and ".." not in path
 
 
 def kind_of_file(path: object) -> str:
@@ -42,6 +48,8 @@ def kind(frame: "FrameType") -> str:
     if by_file is not PROGRAM:
         if code is _AS_PROGRAM:
             return PROGRAM
+        if is_guard(frame):
+            return PINFOLD
         # A module may have left sys.modules, or put another object in its place.
         if _is_module(namespace) or getattr(namespace.get("__spec__"), "origin", "") in (code.co_filename, "frozen"):
             return by_file
@@ -81,14 +89,28 @@ def package_of(frame: "FrameType") -> str:
 
 def outside_guards(frame: "FrameType | None") -> "FrameType | None":
     """The first frame from this one outwards that is not a guard's: guards only pass calls on."""
-    while frame and frame.f_globals.get("__package__") == __package__ and kind(frame) is PINFOLD:
+    while frame and is_guard(frame):
         frame = frame.f_back
     return frame
+
+
+def is_guard(frame: "FrameType") -> bool:
+    namespace = frame.f_globals
+    if namespace.get("__package__") != __package__:
+        return False
+    if namespace is globals():
+        return frame.f_code is not _AS_PROGRAM
+    # At exit, sys.modules is emptied while the program's finalizers can still run.
+    return _is_module(namespace) or sys.is_finalizing()
 
 
 def caller() -> "FrameType | None":
     """The frame that made the call being judged. None if the interpreter itself did."""
     return outside_guards(sys._getframe(1))
+
+
+def is_program(frame: "FrameType | None") -> bool:
+    return frame is not None and kind(frame) is PROGRAM
 
 
 def call_as_program(function: "Callable[..., Any]", /, *args: object, **kwargs: object) -> "Any":

@@ -13,8 +13,14 @@ _handlers: "dict[str, tuple[Handler, ...]]" = {}
 
 
 def on(event: str, handler: "Handler") -> None:
-    """Call `handler(arguments)` for each such audit event. It refuses by raising. There is no way to remove it."""
+    """Call `handler(arguments)` for each such audit event. It refuses by raising."""
     _handlers[event] = (*_handlers.get(event, ()), handler)
+
+
+def off(event: str, handler: "Handler") -> None:
+    others = tuple(other for other in _handlers.pop(event, ()) if other != handler)
+    if others:
+        _handlers[event] = others
 
 
 def hide_frames(error: BaseException) -> None:
@@ -31,7 +37,7 @@ def install() -> None:
     def hook(event: str, arguments: "tuple[Any, ...]") -> None:
         if event in handlers:
             try:
-                for handler in handlers[event]:
+                for handler in handlers.get(event, ()):
                     handler(arguments)
             except BaseException as error:
                 hide(error)

@@ -20,6 +20,8 @@ def _enter(folder: "str | None") -> None:
             raise RuntimeError("Python 3.11 or later is needed")
         if not folder:
             raise RuntimeError("PINFOLD_SESSION is not set")
+        sys.path[:] = [entry for entry in sys.path if entry != _HERE]
+        sys.path_importer_cache.pop(_HERE, None)
         _hide_variables()
         _load_package()
         from pinfold._session import join
@@ -64,8 +66,6 @@ def prepare_imitation(folder: str) -> "Callable[[list[str]], None]":
 
 
 if __name__ == "sitecustomize":
-    sys.path[:] = [entry for entry in sys.path if entry != _HERE]
-    sys.path_importer_cache.pop(_HERE, None)
     _enter(os.environ.get("PINFOLD_SESSION"))
     # Give way to the real sitecustomize. If there is none, `site` expects the ImportError.
     _this_module = sys.modules.pop("sitecustomize")

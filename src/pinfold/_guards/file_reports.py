@@ -1,0 +1,90 @@
+"""What the file guard does off its fast path: choosing the exception for a denial, and reporting for the learner."""
+
+import os
+import stat
+
+from pinfold._errors import RuleFileNotFoundError, RulePermissionError
+from pinfold._guards import callers, denials
+from pinfold._guards.files import exists, text_of
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from types import FrameType
+
+    from pinfold._errors import Denial
+    from pinfold._session import Session
+
+_IMPORT_SYSTEM = ("_frozen_importlib_external", "importlib._bootstrap_external", "zipimport")
+
+
+def sees_all_files(session: "Session") -> bool:
+    """In a mount namespace, a path outside the policy looks missing whether or not the host has it."""
+    return session.provider not in ("unshare", "bwrap")
+
+
+def refuse(session: "Session", denial: "Denial", given: object, path: str, detail: str) -> None:
+    """Raise the exception that a program would expect here. Returns only to leave the decision to the kernel."""
+    frame = callers.caller()
+    hidden, present = session.files.is_hidden(path), exists(path)
+    if session.kernel and not hidden and frame and _may_be_elsewhere(frame, given):
+        return
+    if not isinstance(given, int) and os.path.abspath(text_of(given)) == path:  # Else the resolved path says more.
+        denial = denial.with_target(text_of(given))
+    needs_file = detail not in ("create", "mkdir")
+    fails_anyway = needs_file and not present and (hidden or sees_all_files(session))
+    if not _is_housekeeping(frame, path) and (not fails_anyway or (callers.is_program(frame) and detail != "probe")):
+        denials.record(denial, path)
+    if hidden or fails_anyway:
+        raise RuleFileNotFoundError(denial)
+    if present or not needs_file:
+        raise RulePermissionError(denial)
+    raise denials.either(RuleFileNotFoundError, RulePermissionError, denial)
+
+
+def learn(session: "Session", action: str, path: str, detail: str) -> bool:
+    """Report an access unless it is about to fail. True if it need not be looked at again."""
+    frame = callers.caller()
+    if action == "list" and _is_import_system(frame):
+        detail = "import"  # The kernel sees this listing too, and the learner must not take it for the program's.
+    elif detail == "probe" or _is_housekeeping(frame, path) or _is_import_system(frame):
+        return False
+    try:
+        is_folder = stat.S_ISDIR(os.lstat(path).st_mode)
+    except OSError:
+        if detail not in ("create", "mkdir") or not exists(os.path.dirname(path)):
+            return False
+    else:
+        detail = "" if detail == "create" else detail
+        action = "list" if is_folder and action == "read" else action
+    denials.learn(action, path, detail)
+    return True
+
+
+def database_file(database: str) -> tuple[str, bool]:
+    """The file that SQLite opens for this name ("" if none), and whether it asks to write."""
+    if not database.startswith("file:"):
+        return "" if database == ":memory:" else database, True
+    from urllib.parse import parse_qsl, unquote, urlsplit
+
+    address = urlsplit(database)
+    mode = dict(parse_qsl(address.query)).get("mode")
+    return "" if mode == "memory" or address.path == ":memory:" else unquote(address.path), mode != "ro"
+
+
+def _is_housekeeping(frame: "FrameType | None", path: str) -> bool:
+    """Python's own search for modules, bytecode caches and the source of "<stdin>": none of it is the program's."""
+    if "/__pycache__" in path or (path.endswith(">") and os.path.basename(path).startswith("<")):
+        return True
+    # A module's source is worth a report: without it, an allowed import fails.
+    return _is_import_system(frame) and not os.path.isfile(path)
+
+
+def _is_import_system(frame: "FrameType | None") -> bool:
+    return frame is not None and callers.module_of(frame) in _IMPORT_SYSTEM
+
+
+def _may_be_elsewhere(frame: "FrameType", given: object) -> bool:
+    """`open(name, opener=...)` raises its event before the opener says which folder a relative name is in."""
+    if isinstance(given, int) or os.path.isabs(text_of(given)):
+        return False
+    return any(type(names) is tuple and "opener" in names for names in frame.f_code.co_consts)
