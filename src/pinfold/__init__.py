@@ -6,8 +6,10 @@ confined interpreter imports this package before the program starts.
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from pinfold._calls import AsyncInterpreter as AsyncInterpreter
     from pinfold._calls import Executor as Executor
     from pinfold._calls import Interpreter as Interpreter
+    from pinfold._calls import RunResult as RunResult
     from pinfold._calls import run as run
     from pinfold._calls import sandbox as sandbox
     from pinfold._calls import sandboxes as sandboxes
@@ -34,6 +36,7 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 
 _HOMES = {
+    "AsyncInterpreter": "_calls",
     "ConfigSyntaxError": "_errors",
     "Denial": "_errors",
     "EvalInterrupted": "_errors",
@@ -47,6 +50,7 @@ _HOMES = {
     "RuleModuleNotFoundError": "_errors",
     "RulePermissionError": "_errors",
     "RuleSocketConnectionRefusedError": "_errors",
+    "RunResult": "_calls",
     "SandBoxBaseExceptionError": "_errors",
     "SandBoxCrashError": "_errors",
     "SandBoxError": "_errors",

@@ -1,0 +1,92 @@
+"""`Executor`: a fresh process for each task.
+
+Each running task has a sandbox to itself, which the supervisor sweeps afterwards. So tasks cannot see or signal each
+other, the policy's limits hold for each task, and no process or temporary file reaches the next.
+"""
+
+import concurrent.futures
+import contextlib
+import os
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any, ParamSpec, TypeVar
+
+from pinfold._calls import logs, protocol
+from pinfold._calls.limits import check_timeout, time_limit
+from pinfold._calls.processes import Template, TemplateLost, check_preload, value_of
+from pinfold._calls.scopes import PolicyLike, policy_for_new_sandbox
+from pinfold._calls.shipping import Shipper
+from pinfold._errors import SandBoxProtocolError
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+class Executor(concurrent.futures.Executor):
+    """Runs each task in a fresh, confined process. Tasks may be lambdas and closures.
+
+    `timeout` is in seconds, for each task. The modules in `preload` are imported once, before the processes fork.
+    """
+
+    __module__ = "pinfold"
+
+    def __init__(
+        self,
+        policy: PolicyLike | None = None,
+        max_workers: int | None = None,
+        *,
+        timeout: float | None = None,
+        preload: Sequence[str] = (),
+    ) -> None:
+        self._policy = policy_for_new_sandbox(policy, "an Executor")
+        self._seconds = time_limit(self._policy, check_timeout(timeout))
+        self._preload = check_preload(preload)
+        self._shipper = Shipper(self._policy, by_value=True, preloaded=self._preload)
+        self._max_workers = (os.cpu_count() or 1) if max_workers is None else max_workers
+        self._threads = concurrent.futures.ThreadPoolExecutor(self._max_workers, "pinfold")
+        self._idle = [self._new_template()]
+        self._idle[0].start()  # A host that cannot confine, or a module that cannot load, is reported here.
+
+    def submit(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> concurrent.futures.Future[T]:
+        """The function, the arguments, and the values of the variables that the function names are copied now."""
+        try:
+            pickled = [bytes(part) for part in self._shipper.pack((fn, args, kwargs))]
+        except SandBoxProtocolError as error:
+            return self._threads.submit(_fail, error)
+        return self._threads.submit(self._run, fn, pickled)
+
+    def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
+        self._threads.shutdown(wait, cancel_futures=cancel_futures)
+        if not wait:
+            threading.Thread(target=self.shutdown, name="pinfold").start()
+            return
+        with contextlib.suppress(IndexError):
+            while True:
+                self._idle.pop().close()
+
+    def _new_template(self) -> Template:
+        return Template(self._policy, preload=self._preload)
+
+    def _run(self, function: object, pickled: list[bytes]) -> Any:
+        try:
+            template = self._idle.pop()
+        except IndexError:
+            template = self._new_template()
+        try:
+            try:
+                worker = template.fork()
+            except TemplateLost:  # It died while idle, and has not seen this task.
+                template = self._new_template()
+                worker = template.fork()
+            try:
+                message = worker.ask(protocol.request("call", (None, logs.levels(), "value"), pickled), self._seconds)
+            finally:
+                worker.end()
+        finally:
+            if template.is_open:
+                self._idle.append(template)
+        return value_of(message, function)
+
+
+def _fail(error: Exception) -> Any:
+    raise error

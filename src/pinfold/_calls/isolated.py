@@ -1,0 +1,88 @@
+"""`eval-isolation=process`: each evaluation runs in a fresh worker without rights, which is killed at its limits."""
+
+import contextlib
+import os
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+from pinfold._calls import failures, protocol
+from pinfold._calls.channel import Channel, Closed, Expired, deadline
+from pinfold._calls.processes import Template, greet, show
+from pinfold._calls.shipping import Shipper
+from pinfold._confine import handle
+from pinfold._errors import Denial, EvalInterrupted, SandBoxCrashError, SandBoxProtocolError
+from pinfold._policy import Policy
+from pinfold._session import current
+
+_GRACE_SECONDS = 0.5  # The worker's own budgets come first: they can say where the source was.
+_MAX_IDLE = 4
+_PRELOAD = ("pinfold._evaluate",)
+
+
+class _Evaluator:
+    """A sandbox that forks a worker for each request."""
+
+    def __init__(self, provider: str) -> None:
+        self.key = provider, os.getpid()
+        self._template = None
+        if current():
+            self.channel = Channel(handle.rightless_channel())
+            try:
+                greet(self.channel, protocol.request("evaluate", (sys.path, _PRELOAD)))
+            except Closed:
+                raise SandBoxCrashError("the sandbox for eval-isolation=process did not start") from None
+        else:
+            policy = Policy.parse(f"python-import=*\npython-api=ALLOW:threads\nos-sandbox={provider}")
+            self._template = Template(policy, preload=_PRELOAD, verb="evaluate")
+            self._template.start()
+            self.channel = self._template.channel
+
+    def close(self) -> None:
+        if self._template:
+            self._template.close()
+        self.channel.close()
+
+
+_idle: list[_Evaluator] = []
+
+
+def evaluate(
+    policy: Policy, source: str, names: Mapping[str, object], profile: str, mode: str, timeout: float, max_alloc: int
+) -> Any:
+    rules = [rule for rule in policy.rules if rule.key.startswith("eval-")]  # The others are not the worker's to see.
+    language = Policy(rules=rules, directory="/", learning=policy.learning)
+    pickled = Shipper(language, by_value=True).pack(dict(names))
+    request = protocol.request("evaluate", (language.to_data(), str(source), profile, mode, int(max_alloc)), pickled)
+    evaluator = _take(policy.provider)
+    until = deadline(timeout + _GRACE_SECONDS)
+    try:
+        evaluator.channel.send(request, until)
+        while (message := evaluator.channel.receive(until)).kind == protocol.LOG:
+            show(0, message.value if isinstance(message.value, str) else "")
+        if message.has_records or message.kind not in (protocol.RESULT, protocol.ERROR):
+            raise SandBoxProtocolError("the sandbox sent an invalid result")
+    except BaseException as error:
+        evaluator.close()
+        if isinstance(error, Expired):
+            reason = f"it ran for more than {timeout:g} s, and its process was killed"
+            raise EvalInterrupted(Denial("limit", "eval-timeout", reason, f"eval-timeout={2 * timeout:g}s")) from None
+        if isinstance(error, Closed):
+            raise SandBoxCrashError("the process that evaluated the source died") from None
+        raise
+    if len(_idle) < _MAX_IDLE:
+        _idle.append(evaluator)
+    else:
+        evaluator.close()
+    if message.kind == protocol.ERROR:
+        raise failures.rebuild(message.value)
+    return message.value
+
+
+def _take(provider: str) -> _Evaluator:
+    with contextlib.suppress(IndexError):
+        while evaluator := _idle.pop():
+            if evaluator.key == (provider, os.getpid()) and not evaluator.channel.poll():
+                return evaluator
+            evaluator.close()
+    return _Evaluator(provider)

@@ -1,0 +1,341 @@
+"""The application's handles on a template and its workers.
+
+The template shares a sandbox with hostile code, so it is asked but not believed. What must happen for certain is done
+by the supervisor: it sweeps the sandbox when its last worker ends, and closes it if the template does not obey.
+"""
+
+import atexit
+import codecs
+import contextlib
+import itertools
+import math
+import os
+import select
+import signal
+import socket
+import sys
+import threading
+import weakref
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from pinfold._calls import failures, logs, protocol
+from pinfold._calls.channel import Channel, Closed, Expired, Message, cancellation, deadline
+from pinfold._calls.limits import limit_error, timeout_error
+from pinfold._calls.wire.format import Unsendable
+from pinfold._calls.wire.records import rebuild, return_hint
+from pinfold._confine.handle import Sandbox
+from pinfold._errors import Denial, SandBoxCrashError, SandBoxError, SandBoxProtocolError, SandBoxTimeoutError
+from pinfold._policy import Policy
+
+START_SECONDS = 60.0  # For starting, and for the imports before a first call.
+_OBEY_SECONDS = 5.0
+_OBEY_SECONDS_WHEN_ALONE = 1.0  # Then closing the sandbox harms no other call.
+
+_templates: "weakref.WeakSet[Template]" = weakref.WeakSet()
+
+
+class TemplateLost(SandBoxCrashError):
+    """It happened before any request was sent, so another template can be tried."""
+
+
+class Template:
+    def __init__(
+        self,
+        policy: Policy,
+        *,
+        preload: Sequence[str] = (),
+        python_args: Sequence[str] = (),
+        environment: Mapping[str, str] | None = None,
+        host: Mapping[str, str] | None = None,
+        verb: str = "fork",
+    ) -> None:
+        """Returns while the sandbox starts. `host` replaces os.environ as the source of forwarded variables."""
+        self.policy = policy
+        self._pid = os.getpid()
+        self._lock = threading.Lock()
+        self._numbers = itertools.count()
+        self._workers: set[int] = set()
+        self._limit_reached: Denial | None = None
+        path = [os.path.abspath(entry) for entry in sys.path if isinstance(entry, str)]
+        self._setup: protocol.Request | None = protocol.request(verb, (path, list(preload)))
+        with open(os.devnull, "wb") as nowhere:  # The application's stdout may carry a protocol.
+            self.box = Sandbox(
+                policy,
+                "pinfold._calls.template",
+                python_args=("-P", *python_args),
+                import_roots=path if verb == "fork" else (),
+                modules=preload,
+                environment=environment,
+                host=host,
+                learn_file=policy.learn_file if policy.learning else None,
+                stdout=nowhere.fileno(),
+            )
+        self.channel = Channel(self.box.channel)
+        self._close = weakref.finalize(self, _close_box, self.box, self._pid)
+        self._close.atexit = False  # Pools end their workers first.
+        _templates.add(self)
+
+    @property
+    def is_open(self) -> bool:
+        return self._close.alive and self._pid == os.getpid()
+
+    @property
+    def is_empty(self) -> bool:
+        return not self._workers
+
+    def close(self) -> None:
+        self._close()
+
+    def start(self) -> None:
+        with self._lock, _uncancelled():
+            if self._setup is None:
+                return
+            setup, self._setup = self._setup, None
+            try:
+                self.box.wait_started()
+                greet(self.channel, setup)
+            except Closed:
+                error = self.explain_death(None)
+                self.close()
+                raise error from None
+            except BaseException:
+                self.close()
+                raise
+
+    def fork(self) -> "Worker":
+        self.start()
+        with contextlib.ExitStack() as theirs, contextlib.ExitStack() as ours:
+            connection, far_end = socket.socketpair()
+            ours.enter_context(connection)
+            descriptors, pipes = [theirs.enter_context(far_end).fileno()], []
+            for _ in ("stdout", "stderr"):
+                reader, writer = os.pipe()
+                ours.callback(os.close, reader)
+                theirs.callback(os.close, writer)
+                pipes.append(reader)
+                descriptors.append(writer)
+            with self._lock:
+                number = next(self._numbers)
+                failure = self._command(protocol.FORK, number, _OBEY_SECONDS, descriptors)
+                if failure is None:
+                    raise TemplateLost("the sandbox ended before the call could start")
+                if failure:
+                    limit = self.policy.rule_for("limit-processes")
+                    hint = f"; '{limit.text}' also counts the process that starts the workers" if limit else ""
+                    raise SandBoxError(f"cannot start a worker: {os.strerror(failure)}{hint}")
+                self._workers.add(number)
+            ours.pop_all()
+        return Worker(self, number, Channel(connection, pipes))
+
+    def interrupt(self, number: int) -> None:
+        with self._lock:
+            self._command(protocol.INTERRUPT, number, _OBEY_SECONDS_WHEN_ALONE)
+
+    def restart_cpu_count(self) -> None:
+        with self._lock, contextlib.suppress(OSError, SandBoxError):  # The call will find that the sandbox is gone.
+            self.box.restart_cpu_count()
+
+    def end(self, number: int) -> int | None:
+        """Kill a worker. Returns its exit status, or None if the template is lost."""
+        if not self.is_open:
+            return None
+        with self._lock:
+            self._workers.discard(number)
+            if self._workers:
+                return self._command(protocol.END, number, _OBEY_SECONDS)
+            try:
+                self.box.sweep()
+            except (OSError, SandBoxError):
+                self._lose()
+            return self._command(protocol.END, number, _OBEY_SECONDS_WHEN_ALONE)
+
+    def _command(self, command: bytes, number: int, seconds: float, descriptors: Sequence[int] = ()) -> int | None:
+        if not self.is_open:
+            return None
+        data = protocol.COMMAND.pack(command, number)
+        try:
+            with _uncancelled():
+                if descriptors:
+                    socket.send_fds(self.channel.connection, [data], descriptors)
+                else:
+                    self.channel.send([data], deadline(seconds))
+                return int(protocol.REPLY.unpack(self.channel.receive_bytes(protocol.REPLY.size, deadline(seconds)))[0])
+        except (OSError, ValueError, Closed, Expired, SandBoxProtocolError):
+            self._lose()
+            return None
+        except BaseException:  # Such as Ctrl-C. The reply would be taken for that of the next command.
+            self.close()
+            raise
+
+    def _lose(self) -> None:
+        with contextlib.suppress(OSError, SandBoxError):
+            if self.is_open and (outcome := self.box.outcome(0.2)):
+                self._limit_reached = outcome.denial
+        self.close()
+
+    def explain_death(self, status: int | None) -> SandBoxCrashError:
+        if status is None:
+            self._lose()
+        if self._limit_reached:
+            return limit_error(self._limit_reached)
+        if status is None:
+            return SandBoxCrashError("the sandbox ended during the call")
+        if status >= 0:
+            return SandBoxCrashError(f"the worker exited with status {status} during the call")
+        name = signal.Signals(-status).name if -status in set(signal.Signals) else f"signal {-status}"
+        return SandBoxCrashError(f"the worker was killed by {name} during the call")
+
+
+def check_preload(modules: Sequence[str]) -> tuple[str, ...]:
+    if isinstance(modules, str) or not all(isinstance(name, str) for name in modules):
+        raise TypeError('preload must be a list of module names, such as ["numpy"]')
+    return tuple(modules)
+
+
+def greet(channel: Channel, setup: protocol.Request) -> None:
+    """Send a template its set-up, and wait until it is ready."""
+    try:
+        channel.send(setup, deadline(START_SECONDS))
+        answer = channel.receive(deadline(START_SECONDS))
+    except Expired:
+        raise SandBoxTimeoutError(f"the sandbox did not start within {START_SECONDS:g} s") from None
+    if answer.kind != protocol.RESULT:
+        raise failures.rebuild(answer.value)
+
+
+class Worker:
+    def __init__(self, template: Template, number: int, channel: Channel) -> None:
+        self.template = template
+        self.channel = channel
+        self.loaded: set[object] = set()
+        self.has_ended = False
+        self._number = number
+        self._output = channel.on_output = _Output(template.policy)
+
+    @property
+    def is_alive(self) -> bool:
+        if self.has_ended or not self.template.is_open:
+            return False
+        poller = select.poll()
+        poller.register(self.channel.connection, 0)
+        return not poller.poll(0)
+
+    def ask(self, request: protocol.Request, seconds: float | None) -> Message:
+        """Send a request and wait for its final answer, passing on output and log records. Any fault ends the worker."""
+        until = deadline(seconds)
+        with self.faults(seconds):
+            self._output.restart()
+            self.channel.send(request, until)
+            while (message := self.channel.receive(until)).kind == protocol.LOG:
+                self._output.count(message.size)
+                logs.replay(message.value)
+            if message.kind not in (protocol.RESULT, protocol.ERROR, protocol.YIELD):
+                raise SandBoxProtocolError("the sandbox sent a message of an unknown kind")
+            return message
+
+    @contextlib.contextmanager
+    def faults(self, seconds: float | None) -> Iterator[None]:
+        try:
+            yield
+        except Closed:
+            raise self.template.explain_death(self.end()) from None
+        except Expired:
+            self.end()
+            raise timeout_error(self.template.policy, seconds) from None
+        except BaseException:
+            self.end()
+            raise
+
+    def interrupt(self) -> None:
+        self.template.interrupt(self._number)
+
+    def ask_to_exit(self) -> None:
+        with contextlib.suppress(OSError):
+            self.channel.connection.shutdown(socket.SHUT_WR)
+
+    def wait_for_exit(self, until: float) -> None:
+        with contextlib.suppress(Closed, Expired, SandBoxError):
+            while (message := self.channel.receive(until)).kind == protocol.LOG:
+                logs.replay(message.value)
+
+    def end(self) -> int | None:
+        if self.has_ended:
+            return None
+        self.has_ended = True
+        try:
+            is_ours = self.template.is_open
+            status = self.template.end(self._number)
+            if is_ours:
+                with contextlib.suppress(SandBoxError):
+                    self.channel.poll()  # Its last words.
+            return status
+        finally:
+            self.channel.close()
+
+
+class _Output:
+    """Passes what a worker prints to the application's streams, within `limit-output` for each call."""
+
+    def __init__(self, policy: Policy) -> None:
+        self._rule = policy.rule_for("limit-output")
+        self._limit = self._left = math.inf if self._rule is None else self._rule.number or 0
+        self._decoders: dict[int, codecs.IncrementalDecoder] = {}
+
+    def restart(self) -> None:
+        self._left = self._limit
+
+    def count(self, size: int) -> None:
+        self._left -= size
+        if self._rule and self._left < 0:
+            raise limit_error(self._rule.refuse("limit", "output"))
+
+    def __call__(self, stream: int, data: bytes) -> None:
+        if stream not in self._decoders:
+            self._decoders[stream] = codecs.getincrementaldecoder("utf-8")("replace")
+        show(stream, self._decoders[stream].decode(data[: int(max(0, min(self._left, len(data))))]))
+        self.count(len(data))
+
+
+def show(stream: int, text: str) -> None:
+    target = sys.stderr if stream else sys.stdout
+    if target is not None and text:
+        try:
+            target.write(text)
+        except UnicodeEncodeError:
+            target.write(text.encode("ascii", "backslashreplace").decode())
+
+
+def value_of(message: Message, function: object, *, hint_of: Any = lambda hint: hint) -> Any:
+    """What `function` returned, rebuilt by its annotation. Raises what it raised."""
+    if message.kind == protocol.ERROR:
+        raise failures.rebuild(message.value)
+    if not message.has_records:
+        return message.value
+    try:
+        return rebuild(message.value, hint_of(return_hint(function)))
+    except Unsendable as error:
+        raise SandBoxProtocolError(str(error)) from None
+    except Exception as error:
+        raise SandBoxProtocolError(f"the result does not fit the return annotation: {error}") from error
+
+
+@contextlib.contextmanager
+def _uncancelled() -> Iterator[None]:
+    """A template serves other calls too, so one task's cancellation must not cut an exchange with it short."""
+    token = cancellation.set(None)
+    try:
+        yield
+    finally:
+        cancellation.reset(token)
+
+
+def _close_box(box: Sandbox, owner: int) -> None:
+    if os.getpid() == owner:
+        box.close()
+
+
+@atexit.register
+def _close_all() -> None:
+    for template in list(_templates):
+        template.close()

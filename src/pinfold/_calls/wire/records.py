@@ -1,0 +1,173 @@
+"""Rebuilds dataclasses, pydantic models, named tuples and enumerations from an annotation.
+
+The annotation is the application's, so a worker can only choose among the classes that it names.
+"""
+
+import collections.abc
+import enum
+import sys
+import types
+import typing
+from collections.abc import Iterator
+from typing import Any
+
+from pinfold._calls.wire.format import Malformed, Unsendable
+
+
+class Record:
+    """An instance of a class of the program's. If `is_plain`, its content may stand in for it."""
+
+    __slots__ = ("content", "is_plain", "name")
+
+    def __init__(self, name: object, is_plain: object, content: object) -> None:
+        if not isinstance(name, str) or not isinstance(is_plain, bool):
+            raise Malformed("a record without a name")
+        self.name, self.is_plain, self.content = name, is_plain, content
+
+
+def rebuild(value: Any, hint: Any) -> Any:
+    """`value` with each Record replaced. Other data is left as it is: as in plain Python, hints do not check it."""
+    cls = type(value)
+    if cls is Record:
+        return _rebuild_record(value, hint)
+    if cls in (list, set, frozenset, collections.deque):
+        item_hint = _item_hints(hint, cls, 1)[0]
+        items = [rebuild(item, item_hint) for item in value]
+        return cls(items, value.maxlen) if cls is collections.deque else cls(items)
+    if cls is tuple:
+        return tuple(map(rebuild, value, _item_hints(hint, cls, len(value))))
+    if isinstance(value, dict):
+        fields = next((_field_hints(option) for option in _options(hint) if typing.is_typeddict(option)), {})
+        key_hint, item_hint = _item_hints(hint, cls, 2)
+        return cls({rebuild(key, key_hint): rebuild(item, fields.get(key, item_hint)) for key, item in value.items()})
+    return value
+
+
+def _options(hint: Any) -> Iterator[Any]:
+    """The alternatives of a union, seen through aliases and `Annotated`."""
+    origin = typing.get_origin(hint)
+    if origin in (typing.Union, types.UnionType):
+        for option in typing.get_args(hint):
+            yield from _options(option)
+    elif origin is typing.Annotated:
+        yield from _options(hint.__origin__)
+    elif origin is typing.Literal:
+        yield from map(type, typing.get_args(hint))
+    elif type(hint).__name__ == "TypeAliasType":
+        yield from _options(hint.__value__)
+    elif isinstance(hint, typing.NewType):
+        yield from _options(hint.__supertype__)
+    else:
+        yield hint
+
+
+def _item_hints(hint: Any, cls: type, count: int) -> list[Any]:
+    for option in _options(hint):
+        origin, arguments = typing.get_origin(option), typing.get_args(option)
+        if not (arguments and isinstance(origin, type)):
+            continue
+        if issubclass(cls, dict):
+            if issubclass(origin, collections.abc.Mapping):
+                return [*arguments, Any][:2]
+        elif origin is tuple and arguments[-1] is not ...:
+            if cls is tuple and len(arguments) == count:
+                return list(arguments)
+        elif issubclass(origin, collections.abc.Iterable) and not issubclass(origin, collections.abc.Mapping):
+            return [arguments[0]] * count
+    return [Any] * count
+
+
+def _field_hints(hint: Any) -> dict[str, Any]:
+    cls = typing.get_origin(hint) or hint
+    try:
+        hints = typing.get_type_hints(cls, localns={cls.__name__: cls, **{p.__name__: p for p in _parameters(cls)}})
+    except NameError:  # Some annotation is only for type checkers. The others may still be enough.
+        hints = {name: _resolve(field.type, cls) for name, field in getattr(cls, "__dataclass_fields__", {}).items()}
+    chosen = dict(zip(_parameters(cls), typing.get_args(hint), strict=False))
+    return {name: _substitute(field, chosen) for name, field in hints.items()} if chosen else hints
+
+
+def _parameters(generic: Any) -> tuple[Any, ...]:
+    return getattr(generic, "__parameters__", ())
+
+
+def _substitute(hint: Any, chosen: dict[Any, Any]) -> Any:
+    if isinstance(hint, typing.TypeVar):
+        return chosen.get(hint, Any)
+    if typing.get_origin(hint) and _parameters(hint):
+        return hint[tuple(chosen.get(parameter, Any) for parameter in _parameters(hint))]
+    return hint
+
+
+def _resolve(annotation: Any, owner: Any, names: dict[str, Any] | None = None) -> Any:
+    holder = types.SimpleNamespace(__annotations__={"it": annotation})
+    namespace = getattr(sys.modules.get(getattr(owner, "__module__", "")), "__dict__", {})
+    try:
+        return typing.get_type_hints(holder, namespace, names)["it"]
+    except (NameError, TypeError):
+        return Any
+
+
+def return_hint(function: Any) -> Any:
+    """The return annotation alone, so that a parameter's annotation for type checkers cannot get in the way."""
+    import functools
+    import inspect
+
+    while isinstance(function, functools.partial):
+        function = function.func
+    if isinstance(function, type):
+        return function
+    function = inspect.unwrap(function if inspect.isroutine(function) else type(function).__call__)
+    if sys.version_info >= (3, 14):
+        import annotationlib
+
+        annotations = annotationlib.get_annotations(function, format=annotationlib.Format.FORWARDREF)
+    else:
+        annotations = inspect.get_annotations(function)
+    enclosing = inspect.getclosurevars(function).nonlocals if inspect.isfunction(function) else {}
+    return _resolve(annotations.get("return", Any), function, enclosing)
+
+
+def _rebuild_record(record: Record, hint: Any) -> Any:
+    for option in _options(hint):
+        cls = typing.get_origin(option) or option
+        if not isinstance(cls, type) or cls.__name__.partition("[")[0] != record.name.partition("[")[0]:
+            continue
+        if issubclass(cls, enum.Enum):
+            return cls(rebuild(record.content, Any))
+        match record.content:
+            case tuple(items) if issubclass(cls, tuple) and hasattr(cls, "_fields"):
+                return cls(*map(rebuild, items, [*map(_field_hints(option).get, cls._fields), *[Any] * len(items)]))
+            case dict(fields) if hasattr(cls, "__dataclass_fields__"):
+                return _build_dataclass(cls, fields, _field_hints(option))
+            case (dict(fields), list(given)) if hasattr(cls, "__pydantic_fields__"):
+                return _build_model(cls, fields, given)
+    if record.is_plain:
+        return rebuild(record.content, Any)
+    raise Unsendable(
+        f"a value of type {record.name[:100]!r} cannot leave the sandbox unless the return annotation names that "
+        "class: add it to the annotation, or return a dict instead"
+    )
+
+
+def _build_dataclass(cls: Any, content: dict[Any, Any], hints: dict[str, Any]) -> Any:
+    import dataclasses
+
+    fields = {field.name: field for field in dataclasses.fields(cls)}
+    if not content.keys() <= fields.keys():
+        raise Unsendable(f"the sandbox returned a {cls.__name__} with fields that the class does not have")
+    values = {name: rebuild(value, hints.get(name)) for name, value in content.items()}
+    # The constructor gets its chance to reject the values, but must not convert them a second time.
+    instance = cls(**{name: value for name, value in values.items() if fields[name].init})
+    for name, value in values.items():
+        object.__setattr__(instance, name, value)
+    return instance
+
+
+def _build_model(cls: Any, content: dict[Any, Any], given: list[Any]) -> Any:
+    hints = {name: field.annotation for name, field in cls.model_fields.items()}
+    values = {name: rebuild(value, hints.get(name)) for name, value in content.items()}
+    data = values.get("root") if cls.__pydantic_root_model__ else values
+    model = cls.model_validate(data, by_alias=False, by_name=True)
+    model.model_fields_set.intersection_update(name for name in given if isinstance(name, str))
+    return model
