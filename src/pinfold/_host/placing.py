@@ -49,7 +49,8 @@ def place(policy: "Policy", program: Program, run_folder: str = "") -> FileRules
         placer.protect(path, "a policy file")
     for path in program.records:
         placer.protect(path, "Pinfold's record of this run")
-    placer.grants.append(Grant("/dev/shm", "write", "directory", "private shared memory and semaphores"))
+    if not any(is_within(grant.path, "/dev/shm") for grant in placer.grants):
+        placer.grants.append(Grant("/dev/shm", "write", "virtual", "private shared memory and semaphores"))
     if run_folder:
         placer.protect(run_folder, "Pinfold's run folder")
         placer.grant(run_folder, "read", "Pinfold's run folder")

@@ -5,6 +5,10 @@ import sys
 
 from pinfold._host.system import PROGRAM_FOLDERS
 
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from pinfold._policy import Policy
+
 _PT_INTERP = 3
 _MAX_SHEBANGS = 4  # As in the kernel.
 
@@ -18,6 +22,13 @@ def find(name: str) -> list[str]:
     if name in ("python", "python3", f"python3.{sys.version_info.minor}"):
         found.insert(0, sys.executable)
     return list(dict.fromkeys(found))
+
+
+def search_path(policy: "Policy") -> str:
+    """A PATH for a sandbox that is given none, on which the allowed programs are found."""
+    names = [rule.value for rule in policy.rules_for("exec") if "/" not in rule.value]
+    folders = [os.path.dirname(path) for name in names for path in find(name)[:1]]
+    return ":".join(dict.fromkeys([*folders, *PROGRAM_FOLDERS[:3]]))
 
 
 def interpreters(program: str) -> list[str]:

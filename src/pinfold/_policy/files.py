@@ -30,7 +30,8 @@ class Grant:
     """A right on a path and all below it, given by a rule or always (then `purpose` says what for).
 
     `access` is "read", "write", "exec" or "list"; "list" alone covers one directory and nothing below it.
-    `kind` is what stood there at the start: "directory", "file", "special" or "missing".
+    `kind` is what stood there at the start: "directory", "file", "special" or "missing"; or "virtual" for /dev/shm,
+    which stands for a folder of the sandbox's own.
     """
 
     __slots__ = ("access", "kind", "path", "purpose", "rule")
@@ -114,6 +115,12 @@ class FileRules:
             return _by_rule("write", path, "read-only", grant.rule, self._suggest("expose-rw", path))
         return None
 
+    def deny_change(self, path: str) -> Denial | None:
+        """Removing, replacing or chmod. That /dev/null may be written to does not allow these."""
+        if path in self._always and self._always[path].access == "write":
+            return Denial("write", path, "what is always granted cannot itself be changed")
+        return self.deny_write(path)
+
     def deny_mkdir(self, path: str) -> Denial | None:
         """As `deny_write`, but the folders that lead to a writable path may be made too."""
         denial = self.deny_write(path)
@@ -123,7 +130,7 @@ class FileRules:
 
     def deny_move(self, path: str) -> Denial | None:
         """Moving a folder would carry what is read-only below it out from under its rule."""
-        denial = self.deny_write(path)
+        denial = self.deny_change(path)
         if denial:
             return denial
         for place, reason in self.protected.items():

@@ -1,0 +1,172 @@
+"""The last steps before the program: they run in its own process, and end in its exec.
+
+Until that exec they talk to the supervisor over `channel`, in packets whose first byte is one of the kinds below.
+"""
+
+import _signal
+import errno
+import marshal
+import os
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any, NoReturn
+
+LISTENER = b"L"  # With the seccomp listener attached.
+FAILED = b"F"  # With the reason.
+NO_NAMESPACES = b"N"  # With the reason. Nothing has run, so another provider may be tried.
+STATUS = b"S"  # From process 1, with the program's wait status.
+
+
+class Recipe:
+    """Builtins only, so that it can also cross bubblewrap's exec."""
+
+    def __init__(self, command: list[str], environment: dict[str, str], blocked_signals: list[int]) -> None:
+        self.command = command
+        self.environment = environment
+        self.blocked_signals = blocked_signals
+        self.redirections: dict[int, int] = {}
+        self.resource_limits: dict[str, int] = {}
+        # The kernel base, which the providers `subprocess` and `none` leave out.
+        self.abi = 0
+        self.rights: dict[str, int] = {}
+        self.seccomp_filter = b""
+
+
+def become_program(recipe: Recipe, channel: int) -> "NoReturn":
+    try:
+        for number, descriptor in recipe.redirections.items():
+            os.dup2(descriptor, number)
+        if recipe.seccomp_filter:
+            _confine(recipe, channel)
+        if recipe.resource_limits:
+            _limit_resources(recipe.resource_limits)
+        if _signal.getsignal(_signal.SIGINT) != _signal.SIG_IGN:
+            _signal.signal(_signal.SIGINT, _signal.SIG_DFL)
+        _signal.pthread_sigmask(_signal.SIG_SETMASK, recipe.blocked_signals)
+        os.execve(recipe.command[0], recipe.command, recipe.environment)
+    except BaseException as error:
+        give_up(channel, FAILED, f"cannot start {recipe.command[0]}: {error}")
+
+
+def give_up(channel: int, kind: bytes, reason: str) -> "NoReturn":
+    try:
+        os.write(channel, kind + os.fsencode(reason))
+    finally:
+        os._exit(1)
+
+
+def be_first_process(recipe: Recipe, channel: int) -> "NoReturn":
+    """Process 1 of a namespace: it reaps, and when it exits the kernel kills all the others."""
+    try:
+        program = os.fork()
+        if program == 0:
+            become_program(recipe, channel)
+        for descriptor in (0, 1, 2, *recipe.redirections.values()):
+            os.closerange(descriptor, descriptor + 1)
+        while True:
+            pid, status = os.waitpid(-1, os.WUNTRACED | os.WCONTINUED)
+            if pid == program:
+                os.write(channel, STATUS + b"%d" % status)
+                if os.WIFEXITED(status) or os.WIFSIGNALED(status):
+                    os._exit(0)
+    except BaseException as error:
+        give_up(channel, FAILED, f"cannot start a process: {error}")
+
+
+def after_bubblewrap(recipe_file: int, channel: int) -> "NoReturn":
+    recipe = Recipe([], {}, [])
+    with open(recipe_file, "rb") as file:
+        vars(recipe).update(marshal.load(file))
+    for descriptor in (channel, *recipe.redirections.values()):
+        os.set_inheritable(descriptor, False)
+    os.dup2(recipe.redirections[2], 2)
+    be_first_process(recipe, channel)
+
+
+def _confine(recipe: Recipe, channel: int) -> None:
+    from pinfold._kernel import landlock, raw
+
+    raw.syscall("prctl", raw.PR_SET_PDEATHSIG, _signal.SIGKILL)
+    ruleset = landlock.Ruleset(recipe.abi)
+    # Left open in the supervisor: /proc makes a new inode, without our rule, once nobody holds the old one.
+    held = []
+    for path, rights in recipe.rights.items():
+        try:
+            is_own = path == "/proc/self" or path.startswith("/proc/self/")
+            place = os.open(path, os.O_PATH) if is_own else raw.open_without_links(path, os.O_PATH)
+        except (FileNotFoundError, PermissionError):
+            continue
+        ruleset.allow(place, rights)
+        if path.startswith("/proc/") and len(held) < 64:
+            held.append(place)
+        else:
+            os.close(place)
+    _allow_standard_streams(ruleset)
+    raw.drop_privileges()
+    ruleset.enforce()
+    _install_filter(recipe.seccomp_filter, channel, held)
+
+
+def _allow_standard_streams(ruleset: "Any") -> None:
+    """So that /dev/stdout opens again, for no more than the stream is open for already."""
+    import stat
+    from fcntl import F_GETFL, fcntl
+
+    from pinfold._kernel.landlock import READ_FILE, TRUNCATE, WRITE_FILE
+
+    for descriptor in range(3):
+        flags = fcntl(descriptor, F_GETFL)
+        if stat.S_ISDIR(os.fstat(descriptor).st_mode) or flags & os.O_PATH:
+            continue
+        reading = 0 if flags & os.O_WRONLY else READ_FILE
+        writing = WRITE_FILE | TRUNCATE if flags & (os.O_WRONLY | os.O_RDWR) else 0
+        try:
+            ruleset.allow(descriptor, reading | writing)
+        except OSError as error:
+            if error.errno != errno.EBADFD:  # A pipe or socket, which needs no rule.
+                raise
+
+
+def _install_filter(program: bytes, channel: int, held: list[int]) -> None:
+    import _socket
+    import _thread
+
+    from pinfold._kernel import seccomp
+
+    # The filter may trap sendmsg, which nobody could answer yet. A thread that started before it is not filtered,
+    # and it is gone before the program exists.
+    installed, sent = _thread.allocate_lock(), _thread.allocate_lock()
+    installed.acquire()
+    sent.acquire()
+
+    def hand_over() -> None:
+        installed.acquire()
+        try:
+            descriptors = b"".join(descriptor.to_bytes(4, "little") for descriptor in held)
+            sender = _socket.socket(_socket.AF_UNIX, _socket.SOCK_SEQPACKET, 0, channel)
+            sender.sendmsg([LISTENER], [(_socket.SOL_SOCKET, _socket.SCM_RIGHTS, descriptors)])
+            sender.detach()
+            sent.release()
+        except BaseException:
+            os._exit(1)
+
+    _thread.start_new_thread(hand_over, ())
+    try:
+        held.insert(0, seccomp.install(program))
+    except OSError as error:
+        cause = "another supervisor already watches this process" if error.errno == errno.EBUSY else str(error)
+        remedy = "start Pinfold outside other sandboxes, and on WSL2 without mirrored networking"
+        give_up(channel, FAILED, f"cannot install the seccomp filter: {cause}; {remedy}")
+    installed.release()
+    sent.acquire()
+
+
+def _limit_resources(limits: dict[str, int]) -> None:
+    import resource
+
+    for name, amount in limits.items():
+        which = getattr(resource, name)
+        hard = resource.getrlimit(which)[1]
+        amount = amount if hard == resource.RLIM_INFINITY else min(amount, hard)
+        resource.setrlimit(which, (amount, amount))

@@ -1,0 +1,141 @@
+"""The process that the user started. To its parent it must look like the program itself."""
+
+import _signal
+import os
+
+from pinfold._confine import folder, tree
+from pinfold._confine.job import CANNOT_START, Job, say
+from pinfold._confine.supervisor import supervise
+from pinfold._errors import SandBoxError
+from pinfold._kernel import procfs
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import NoReturn
+
+
+def run(job: Job) -> "NoReturn":
+    """Run the job, and end as its program did. This process must have no other thread."""
+    try:
+        status = _watch(job)
+    except OSError as error:
+        raise SandBoxError(f"cannot start: {error}") from None
+    if status < 0:
+        _die_of(-status)
+    os._exit(status if status >= 0 else 128 - status)
+
+
+def _watch(job: Job) -> int:
+    _keep_descriptors_out()
+    run_folder = folder.choose()
+    every_signal = _signal.valid_signals()
+    blocked_before = list(_signal.pthread_sigmask(_signal.SIG_BLOCK, every_signal))
+    _signal.signal(_signal.SIGCHLD, lambda number, frame: None)  # If it were ignored, no status could be collected.
+    unrelated = procfs.children(os.getpid())  # As after `job & exec pinfold run`.
+    tree.adopt_orphans()
+    orders, orders_end = os.pipe()
+    result, result_end = os.pipe()
+    supervisor = os.fork()
+    if supervisor == 0:
+        status = CANNOT_START
+        try:
+            os.close(orders_end)
+            os.close(result)
+            status = supervise(job, run_folder, orders, blocked_before)
+            os.write(result_end, b"%d" % status)
+        except BrokenPipeError:
+            pass  # The launcher was killed.
+        except BaseException as error:
+            import traceback
+
+            traceback.print_exception(error)
+        finally:
+            os._exit(0)
+    # A reader must see the end of a stream when the program closes it.
+    for descriptor in (0, 1, orders, result_end, *([] if job.control is None else [3, job.control])):
+        os.close(descriptor)
+    witness = _Witness(orders_end)
+    while True:
+        number = _signal.sigwait(every_signal)
+        if number != _signal.SIGCHLD:
+            try:
+                os.write(orders_end, bytes([number, witness.also_got(number)]))
+            except BrokenPipeError:
+                pass
+        elif os.waitpid(supervisor, os.WNOHANG)[0]:
+            break
+    witness.dismiss()
+    os.set_blocking(result, False)
+    try:
+        return int(os.read(result, 16))
+    except (BlockingIOError, ValueError):
+        tree.kill_children(spare=unrelated)
+        folder.remove(run_folder)
+        say("the supervisor died, so the program was killed")
+        return CANNOT_START
+
+
+class _Witness:
+    """Tells a signal for the whole process group, which the program has got too, from one for the launcher alone.
+
+    The kernel does not say which it was. So an idle process stays in the group, with every signal blocked.
+    """
+
+    def __init__(self, orders_end: int) -> None:
+        questions, self._questions_end = os.pipe()
+        self._answers, answers_end = os.pipe()
+        try:
+            self._pid = os.fork()
+        except OSError:
+            self._pid = -1
+        if self._pid == 0:
+            try:
+                for descriptor in (2, orders_end, self._questions_end):
+                    os.close(descriptor)
+                while question := os.read(questions, 1):
+                    got = question[0] in _signal.sigpending() and _signal.sigwait([question[0]])
+                    os.write(answers_end, bytes([bool(got)]))
+            finally:
+                os._exit(0)
+        os.close(questions)
+        os.close(answers_end)
+
+    def also_got(self, number: int) -> bool:
+        if number == _signal.SIGCONT and self._pid > 0:
+            os.kill(self._pid, number)  # It may have been stopped with the group.
+        try:
+            os.write(self._questions_end, bytes([number]))
+        except BrokenPipeError:
+            _signal.sigwait([_signal.SIGPIPE])
+            return False
+        return os.read(self._answers, 1) == b"\1"
+
+    def dismiss(self) -> None:
+        if self._pid > 0:
+            os.kill(self._pid, _signal.SIGKILL)
+            os.waitpid(self._pid, 0)
+
+
+def _keep_descriptors_out() -> None:
+    for name in os.listdir("/proc/self/fd" if os.path.isdir("/proc/self/fd") else "/dev/fd"):
+        if int(name) > 2:
+            try:
+                os.set_inheritable(int(name), False)
+            except OSError:
+                pass  # That of the listing itself.
+    # A closed standard stream stays closed for the program, and meanwhile none of our descriptors takes its number.
+    while (placeholder := os.open(os.devnull, os.O_RDWR)) <= 2:
+        pass
+    os.close(placeholder)
+
+
+def _die_of(number: int) -> None:
+    import resource
+
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    try:
+        _signal.signal(number, _signal.SIG_DFL)
+    except (OSError, ValueError):
+        pass  # SIGKILL and libc's own signals have no handler to remove.
+    _signal.pthread_sigmask(_signal.SIG_UNBLOCK, [number])
+    os.kill(os.getpid(), number)

@@ -1,0 +1,70 @@
+"""Turns a job into the paths, the variables and the command of its program."""
+
+import os
+import site
+import sys
+
+from pinfold import _bootstrap, _session
+from pinfold._host.placing import Program
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from pinfold._confine.job import Job
+    from pinfold._policy.files import FileRules
+
+
+def forwarded_variables(job: "Job") -> dict[str, str]:
+    host = dict(os.environ)
+    return (host if job.policy.provider == "none" else job.policy.environment(host)) | job.environment
+
+
+def program_of(job: "Job", variables: dict[str, str]) -> Program:
+    """What Python will open for itself in order to start the program."""
+    from pinfold._host import resolve
+
+    _, kind, target, _ = _bootstrap.split(job.arguments)
+    sources, modules, root = [*job.sources], [*job.modules], os.getcwd()
+    if kind == "script" and os.path.isdir(target):
+        root = target
+        modules.append("__main__")
+    elif kind == "script":
+        root = os.path.dirname(resolve(target))
+        sources.append(target)
+    elif kind == "module":
+        modules.append(target)
+    python_path = [entry for entry in variables.get("PYTHONPATH", "").split(":") if entry]
+    records = [path for path in (job.audit_log, job.learn_file) if path]
+    roots = [*python_path, *job.import_roots] if job.control is not None else [root, *python_path]
+    return Program(sources, modules, roots, records)
+
+
+def environment(job: "Job", forwarded: dict[str, str], files: "FileRules", run_folder: str) -> dict[str, str]:
+    policy = job.policy
+    variables = {"HOME": run_folder + "/tmp", **forwarded}
+    variables[_session.VARIABLE] = run_folder
+    variables["PYTHONPATH"] = ":".join(filter(None, [_bootstrap.BOOT_DIRECTORY, forwarded.get("PYTHONPATH")]))
+    if policy.provider == "none":
+        return variables
+    variables["TMPDIR"] = run_folder + "/tmp"
+    # The same interpreter must find the same packages, although HOME has changed.
+    if site.ENABLE_USER_SITE and site.getusersitepackages() in sys.path:
+        variables["PYTHONUSERBASE"] = site.getuserbase()
+    if "PYTHONHOME" in os.environ and not sys.flags.ignore_environment:
+        variables["PYTHONHOME"] = os.environ["PYTHONHOME"]
+    programs = [grant for grant in files.grants if grant.access == "exec"]
+    if programs:
+        from pinfold._host.programs import search_path
+
+        variables.setdefault("PATH", search_path(policy))
+    if policy.provider == "subprocess":
+        return variables
+    if policy.rules_for("net") or policy.learning or job.audit_log:
+        # glibc then asks over TCP, which reaches the supervisor, and for the name as given first.
+        variables["RES_OPTIONS"] = "use-vc ndots:0"
+    if programs and os.path.exists("/etc/gitconfig") and files.deny_read("/etc/gitconfig"):
+        variables["GIT_CONFIG_NOSYSTEM"] = "1"  # git stops at a configuration that it can see but not read.
+    return variables
+
+
+def command(job: "Job", run_folder: str) -> list[str]:
+    return [sys.executable, *_bootstrap.command(job.arguments, run_folder)]

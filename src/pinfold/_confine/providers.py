@@ -1,0 +1,114 @@
+"""Starts the program's first process in the way that `os-sandbox=` asks for."""
+
+import _signal
+import marshal
+import os
+import sys
+
+from pinfold._confine import inside
+from pinfold._errors import SandBoxError
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from pinfold._confine.view import View
+
+KERNEL_PROVIDERS = ("landlock", "unshare", "bwrap")
+_WEAKER = "`pinfold doctor` says more, and os-sandbox=subprocess runs without a kernel boundary"
+
+
+def require_kernel() -> int:
+    """The Landlock ABI, or the reason why no kernel provider can work here."""
+    if sys.platform != "linux":
+        raise SandBoxError(f"the OS layer needs Linux, and this is {sys.platform}; {_WEAKER}")
+    from pinfold._kernel.syscalls import MACHINE, NATIVE
+
+    if not NATIVE or sys.maxsize < 2**32:
+        raise SandBoxError(f"the OS layer needs a 64-bit Python on x86-64 or aarch64, and this is {MACHINE}; {_WEAKER}")
+    from pinfold._kernel import landlock
+
+    abi = landlock.abi()
+    if not abi:
+        raise SandBoxError(
+            "this kernel offers no Landlock: it needs Linux 5.13 or later, with landlock in the boot option lsm=, and "
+            f"a container profile that allows it; {_WEAKER}"
+        )
+    if not os.access(f"/proc/{os.getpid()}/mem", os.R_OK):
+        raise SandBoxError(f"the supervisor needs /proc to be mounted; {_WEAKER}")
+    return abi
+
+
+def can_borrow_descriptors() -> bool:
+    """Docker's and containerd's default profiles refuse pidfd_getfd."""
+    from pinfold._kernel.raw import syscall
+
+    try:
+        own = syscall("pidfd_open", os.getpid(), 0)
+        try:
+            os.close(syscall("pidfd_getfd", own, own, 0))
+        finally:
+            os.close(own)
+    except OSError:
+        return False
+    return True
+
+
+def start_directly(recipe: inside.Recipe, channel: int) -> int:
+    pid = os.fork()
+    if pid == 0:
+        inside.become_program(recipe, channel)
+    return pid
+
+
+def start_in_namespaces(recipe: inside.Recipe, channel: int, view: "View", root: str) -> int:
+    """Raises OSError, or sends NO_NAMESPACES, where the host withholds them. The child is its own probe."""
+    from pinfold._kernel import namespaces, raw
+
+    user, group = os.geteuid(), os.getegid()
+    pid = namespaces.fork_into_new()
+    if pid == 0:
+        try:
+            raw.syscall("prctl", raw.PR_SET_PDEATHSIG, _signal.SIGKILL)
+            namespaces.keep_identity(user, group)
+            view.build(root)
+        except BaseException as error:
+            inside.give_up(channel, inside.NO_NAMESPACES, str(error))
+        inside.be_first_process(recipe, channel)
+    return pid
+
+
+def start_in_bubblewrap(recipe: inside.Recipe, channel: int, view: "View") -> int:
+    from pinfold._host import programs
+    from pinfold._kernel.raw import syscall
+
+    # The system's own copy comes last, and is preferred: a folder on PATH may be writable from inside.
+    found = programs.find("bwrap")
+    if not found:
+        raise SandBoxError("os-sandbox=bwrap needs bubblewrap: install the package, or choose os-sandbox=auto")
+    pid = os.fork()
+    if pid == 0:
+        try:
+            # bubblewrap's own complaints go to the supervisor, and the program gets the real stream back.
+            recipe.redirections.setdefault(2, os.dup(2))
+            recipe_file = syscall("memfd_create", b"recipe", 0)
+            os.pwrite(recipe_file, marshal.dumps(vars(recipe)), 0)
+            for descriptor in (channel, *recipe.redirections.values()):
+                os.set_inheritable(descriptor, True)
+            os.dup2(channel, 2)
+            isolation = "--unshare-user --unshare-pid --unshare-ipc --unshare-net --as-pid-1 --die-with-parent".split()
+            code = python_calling("pinfold._confine.inside", f"after_bubblewrap({recipe_file}, {channel})")
+            command = [found[-1], *isolation, *view.bubblewrap_options(), sys.executable, "-IS", "-c", code]
+            os.execve(command[0], command, {})
+        except BaseException as error:
+            inside.give_up(channel, inside.FAILED, f"cannot start bubblewrap: {error}")
+    return pid
+
+
+def python_calling(module: str, call: str) -> str:
+    """Code for `python -c` that calls into this very copy of Pinfold, whatever `sys.path` is there."""
+    from pinfold._host.placing import PACKAGE
+
+    return (
+        "import sys, _frozen_importlib as a, _frozen_importlib_external as b\n"
+        f"'pinfold' in sys.modules or a._load(b.spec_from_file_location('pinfold', {PACKAGE + '/__init__.py'!a}))\n"
+        f"import {module}\n{module}.{call}"
+    )

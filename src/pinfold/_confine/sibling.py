@@ -1,0 +1,41 @@
+"""Starts a sandbox without rights beside a running one, for `eval-isolation=process`.
+
+A process can have only one supervisor, so the program cannot start one itself. The sibling counts towards the first
+sandbox's memory and CPU time, and ends with it.
+"""
+
+import _socket
+import errno
+import os
+
+from pinfold._confine import control
+from pinfold._kernel.notify import fail
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from pinfold._confine.context import Context
+
+_MAX_SIBLINGS = 16
+
+
+def start_rightless(context: "Context", channel: int) -> None:
+    if len(context.siblings) >= _MAX_SIBLINGS:
+        raise fail(errno.EAGAIN)
+    ours, theirs = _socket.socketpair()
+    try:
+        ours.sendall(control.request(control.rightless_policy(), ["-P", "-m", control.WORKER_MODULE], {}))
+        above = max(channel, theirs.fileno()) + 1
+        command = control.launcher_command(above, above + 1)
+        copies = [(os.POSIX_SPAWN_DUP2, theirs.fileno(), above), (os.POSIX_SPAWN_DUP2, channel, above + 1)]
+        os.umask(0o077)  # It is the program's after each call that we perform.
+        variables = {**os.environ, "TMPDIR": context.folder}
+        context.siblings.add(os.posix_spawn(command[0], command, variables, file_actions=copies, setsigmask=()))
+    finally:
+        theirs.close()
+
+    def drain(events: int) -> None:
+        if control.read_frame(ours.fileno()) is None:
+            context.loop.forget(ours.fileno())
+            ours.close()
+
+    context.loop.watch(ours.fileno(), drain)

@@ -1,0 +1,120 @@
+"""Decides on internet addresses: asks the policy, with the names that stand for an address now."""
+
+import errno
+import os
+
+from pinfold._confine.supervised import attempt
+from pinfold._confine.supervised.names import Names, hosts_file_names, name_servers
+from pinfold._errors import Denial
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
+    from pinfold._confine.context import Context
+    from pinfold._confine.supervised.addresses import Address
+    from pinfold._confine.supervised.sockets import Sockets
+    from pinfold._kernel.notify import Call
+
+DNS_PORT = 53
+
+
+class LookupNeeded(Exception):
+    """The decision must wait for these names. The call is then handled again from its start."""
+
+    def __init__(self, names: list[str]) -> None:
+        self.names = names
+
+
+class Destinations:
+    def __init__(self, context: "Context", sockets: "Sockets") -> None:
+        self._context = context
+        self._policy = context.policy
+        self._sockets = sockets
+        self.names = Names(context.loop)
+        # (protocol, port) -> the name of each socket -> (its address, whether it takes IPv4 as well)
+        self._own: dict[tuple[str, int], dict[str, tuple[str, bool]]] = {}
+        self._looked_up: Call | None = None
+
+    def retry_after(self, needed: LookupNeeded, call: "Call", handle: "Callable[[Call], None]") -> None:
+        def again() -> None:
+            self._looked_up = call
+            attempt(call, handle)
+
+        self.names.look_up(needed.names, again)
+
+    def is_name_server(self, address: "Address") -> bool:
+        return address.port == DNS_PORT and address.host in name_servers()
+
+    def admit_out(self, call: "Call", protocol: str, address: "Address", is_sending: bool = True) -> None:
+        denial = self._decide(call, protocol, address, "OUT")
+        if denial is None and protocol == "udp" and self.is_name_server(address):
+            denial = self._deny_bypass(address)
+        is_by_own_rule = denial is not None and bool(denial.rule)  # A DENY rule holds against own listeners too.
+        if (denial or self._policy.learning) and not is_by_own_rule and self._is_own(protocol, address):
+            return
+        if denial:
+            names = self.names.of(address.host)
+            # glibc sorts the answers of a lookup by connecting a UDP socket to each.
+            if not is_sending and (not address.port or not self._policy.deny_connect("tcp", *_pair(address), names)):
+                raise OSError(errno.ECONNREFUSED, denial.reason)
+            raise self._context.denied(call, denial, errno.ECONNREFUSED)
+        if is_sending and self._context.records:
+            self._record(call, "connect", protocol, address.host, address.port)
+
+    def admit_in(self, call: "Call", protocol: str, address: "Address") -> None:
+        if denial := self._decide(call, protocol, address, "IN"):
+            raise self._context.denied(call, denial, errno.EACCES)
+        self._record(call, "listen", protocol, address.host, address.port)
+
+    def add_own(self, name: str, protocol: str, address: "Address", takes_ipv4: bool) -> None:
+        """The program may connect to its own listeners. The Python layer reads them from a file."""
+        held = self._sockets.still_held([each for listeners in self._own.values() for each in listeners])
+        self._own = {key: listeners for key, listeners in self._own.items() if held & listeners.keys()}
+        self._own.setdefault((protocol, address.port), {})[name] = (address.host, takes_ipv4)
+        rows = [f"{kind} {host} {port}\n" for (kind, port), each in self._own.items() for host, _ in each.values()]
+        path = self._context.folder + "/listeners"
+        with open(os.open(path + ".new", os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as file:
+            os.fchmod(file.fileno(), 0o600)
+            file.write("".join(rows).encode())
+        os.replace(path + ".new", path)
+
+    def _is_own(self, protocol: str, address: "Address") -> bool:
+        def reaches(host: str, takes_ipv4: bool) -> bool:
+            if host not in ("0.0.0.0", "::"):
+                return host == address.host
+            return address.is_loopback and (host == "::" if ":" in address.host else takes_ipv4)
+
+        listeners = self._own.get((protocol, address.port), {})
+        # Once the program has closed its listener, a stranger may have that port.
+        return bool(self._sockets.still_held([name for name, bound in listeners.items() if reaches(*bound)]))
+
+    def _decide(self, call: "Call", protocol: str, address: "Address", direction: str) -> Denial | None:
+        policy, names, (host, port) = self._policy, self.names, _pair(address)
+        decide = policy.deny_connect if direction == "OUT" else policy.deny_listen
+        denial = decide(protocol, host, port, names.of(host))
+        if call is not self._looked_up:
+            needed = names.stale(policy.host_names(protocol, port, direction, "DENY"))
+            if denial and not denial.rule and not (direction == "OUT" and self._is_own(protocol, address)):
+                known = [*names.once_of(host), *hosts_file_names(host)]
+                needed += policy.host_names(protocol, port, direction, "ALLOW")
+                needed += [name for name in known if not decide(protocol, host, port, [name])]
+            if needed:
+                raise LookupNeeded(needed)
+        return denial
+
+    def _deny_bypass(self, address: "Address") -> Denial | None:
+        """A wide rule such as `@loopback|*` covers the host's resolver, which would carry any name outside."""
+        opens_every_name = self._policy.deny_lookup("any.invalid") is None
+        singles_out_port = self._policy.deny_connect("udp", address.host, DNS_PORT + 1) is not None
+        if opens_every_name or singles_out_port:
+            return None
+        reason = "it is the name server, which only a rule for its own port opens"
+        return Denial("connect", f"udp {address.host}:{DNS_PORT}", reason)
+
+    def _record(self, call: "Call", action: str, protocol: str, host: str, port: int) -> None:
+        self._context.allowed(call, action, f"{protocol}|{host}|{port}", "".join(self.names.of(host)[:1]))
+
+
+def _pair(address: "Address") -> tuple[str, int]:
+    return address.host, address.port

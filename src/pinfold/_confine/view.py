@@ -1,0 +1,91 @@
+"""The file system as a namespace provider shows it: the granted paths, and empty folders that lead to them.
+
+The view only hides. What may be read or written in it is still decided by Landlock and the supervisor.
+"""
+
+import os
+
+from pinfold._confine.plan import existing_folder, is_replaceable
+from pinfold._kernel import namespaces
+from pinfold._policy.files import FileRules, is_within, lineage
+
+_STANDARD_LINKS = {
+    "/dev/fd": "/proc/self/fd",
+    "/dev/stdin": "/proc/self/fd/0",
+    "/dev/stdout": "/proc/self/fd/1",
+    "/dev/stderr": "/proc/self/fd/2",
+}
+
+
+class View:
+    def __init__(self, files: FileRules, run_folder: str) -> None:
+        listable = {grant.path for grant in files.grants if grant.access == "list"}
+        folders = {os.getcwd()}
+        shown: dict[str, bool] = {}
+        writable = set()
+        for grant in files.grants:
+            if grant.kind == "virtual" or is_within(grant.path, "/proc"):
+                continue
+            if grant.access == "list" and os.path.dirname(grant.path) not in listable:
+                folders.add(grant.path)  # An import root shows only the modules that are granted.
+                continue
+            path = existing_folder(grant.path) if is_replaceable(grant) else grant.path
+            shown[path] = grant.kind == "directory" or path != grant.path
+            if grant.access == "write":
+                writable.update(lineage(path))
+
+        def is_covered(path: str) -> bool:
+            return any(place in shown for place in lineage(path)[1:])
+
+        # (source, target, is a folder, is writable), outermost paths only.
+        self.binds = [(path, path, shown[path], path in writable) for path in sorted(shown) if not is_covered(path)]
+        if any(grant.kind == "virtual" for grant in files.grants):
+            self.binds.append((run_folder + "/shm", "/dev/shm", True, True))
+        self.links = {path: target for path, target in (_STANDARD_LINKS | files.links).items() if not is_covered(path)}
+        self.folders = sorted(path for path in folders if path not in shown and not is_covered(path))
+
+    def build(self, root: str) -> None:
+        """Inside new namespaces: make the view at `root` and move into it."""
+        directory = os.getcwd()
+        namespaces.mount_empty(root)
+        made = {"/"}
+
+        def make_folder(path: str) -> None:
+            if path not in made:
+                make_folder(path.rpartition("/")[0] or "/")
+                made.add(path)
+                try:
+                    os.mkdir(root + path, 0o755)
+                except FileExistsError:
+                    pass
+
+        for source, target, is_folder, is_writable in self.binds:
+            make_folder(target if is_folder else os.path.dirname(target))
+            if not is_folder:
+                os.mknod(root + target)
+            namespaces.bind(source, root + target)
+            if not is_writable:
+                namespaces.make_read_only(root + target, recursive=True)
+        for path in (*self.folders, "/proc"):
+            make_folder(path)
+        for path, target in self.links.items():
+            make_folder(os.path.dirname(path))
+            os.symlink(target, root + path)
+        namespaces.mount_processes(root + "/proc")
+        if self.binds[0][1] != "/":
+            namespaces.make_read_only(root, recursive=False)
+        namespaces.enter_root(root)
+        os.chdir(directory)
+
+    def bubblewrap_options(self) -> list[str]:
+        options = []
+        for source, target, _, is_writable in self.binds:
+            # Only --dev-bind lets a device be opened.
+            has_devices = source == "/" or is_within(source, "/dev")
+            options += ["--dev-bind" if is_writable or has_devices else "--ro-bind", source, target]
+        for path in self.folders:
+            options += ["--dir", path]
+        for path, target in self.links.items():
+            options += ["--symlink", target, path]
+        options += ["--proc", "/proc", "--chdir", os.getcwd()]
+        return options if self.binds[0][1] == "/" else [*options, "--remount-ro", "/"]

@@ -1,0 +1,1 @@
+"""Thin Linux bindings. They know the kernel, and nothing about policies."""
