@@ -89,7 +89,8 @@ def test_a_grant_does_not_cover_the_code_that_the_function_runs(run):
         class Payload:
             def __reduce__(self):
                 return os.umask, (0o22,)
-        print(attempt(pickle.loads, pickle.dumps(Payload())), attempt(pickle._loads, pickle.dumps(Payload())), flush=True)
+        data = pickle.dumps(Payload())
+        print(attempt(pickle.loads, data), attempt(pickle._loads, data), flush=True)
         child = multiprocessing.get_context("fork").Process(target=os.umask, args=(0o22,))
         child.start(), child.join()
         print(child.exitcode)

@@ -29,16 +29,16 @@ FILTERED = {
 HARMLESS = {
     "os": """WCOREDUMP WEXITSTATUS WIFCONTINUED WIFEXITED WIFSIGNALED WIFSTOPPED WSTOPSIG WTERMSIG _create_environ _exit
         _inputhook _is_inputhook_installed _path_normpath _path_splitroot_ex close closerange confstr copy_file_range
-        cpu_count ctermid device_encoding dup dup2 eventfd eventfd_read eventfd_write fdatasync fdopen fpathconf fsdecode
-        fsencode fspath fstat fstatvfs fsync ftruncate get_blocking get_exec_path get_inheritable get_terminal_size getcwd
-        getcwdb getegid geteuid getgid getgrouplist getgroups getloadavg getlogin getpgid getpgrp getpid getppid
-        getpriority getrandom getresgid getresuid getsid getuid grantpt isatty lockf lseek major makedev memfd_create minor
-        openpty pidfd_open pipe pipe2 posix_fadvise posix_fallocate posix_openpt pread preadv process_cpu_count ptsname
-        pwrite pwritev read readinto readv register_at_fork reload_environ sched_get_priority_max sched_get_priority_min
-        sched_getaffinity sched_getparam sched_getscheduler sched_rr_get_interval sched_yield sendfile set_blocking
-        set_inheritable splice strerror sync sysconf tcgetpgrp timerfd_create timerfd_gettime timerfd_gettime_ns
-        timerfd_settime timerfd_settime_ns times ttyname uname unlockpt urandom wait wait3 wait4 waitid waitpid
-        waitstatus_to_exitcode write writev""",
+        cpu_count ctermid device_encoding dup dup2 eventfd eventfd_read eventfd_write fdatasync fdopen fpathconf
+        fsdecode fsencode fspath fstat fstatvfs fsync ftruncate get_blocking get_exec_path get_inheritable
+        get_terminal_size getcwd getcwdb getegid geteuid getgid getgrouplist getgroups getloadavg getlogin getpgid
+        getpgrp getpid getppid getpriority getrandom getresgid getresuid getsid getuid grantpt isatty lockf lseek major
+        makedev memfd_create minor openpty pidfd_open pipe pipe2 posix_fadvise posix_fallocate posix_openpt pread preadv
+        process_cpu_count ptsname pwrite pwritev read readinto readv register_at_fork reload_environ
+        sched_get_priority_max sched_get_priority_min sched_getaffinity sched_getparam sched_getscheduler
+        sched_rr_get_interval sched_yield sendfile set_blocking set_inheritable splice strerror sync sysconf tcgetpgrp
+        timerfd_create timerfd_gettime timerfd_gettime_ns timerfd_settime timerfd_settime_ns times ttyname uname
+        unlockpt urandom wait wait3 wait4 waitid waitpid waitstatus_to_exitcode write writev""",
     "sys": """_baserepl _clear_internal_caches _clear_type_cache _clear_type_descriptors _current_exceptions
         _current_frames _debugmallocstats _dump_tracelets _get_cpu_count_config _getframe _getframemodulename
         _getquickenedcount _is_gil_enabled _is_immortal _is_interned activate_stack_trampoline audit breakpointhook
@@ -54,7 +54,8 @@ HARMLESS = {
         sigpending sigtimedwait sigwait sigwaitinfo strsignal valid_signals""",
     "ctypes": """ARRAY POINTER SetPointerType _calcsize addressof alignment byref c_buffer create_string_buffer
         create_unicode_buffer get_errno pointer resize set_errno sizeof""",
-    "_ctypes": "POINTER _unpickle addressof alignment buffer_info byref dllist get_errno pointer resize set_errno sizeof",
+    "_ctypes": """POINTER _unpickle addressof alignment buffer_info byref dllist get_errno pointer resize set_errno
+        sizeof""",
     "_thread": """_count _excepthook _get_main_thread_ident _get_name _is_main_interpreter _make_thread_handle
         _set_sentinel _shutdown allocate allocate_lock daemon_threads_allowed exit exit_thread get_ident get_native_id
         set_name""",
@@ -76,8 +77,8 @@ HARMLESS = {
     "_pickle": "dump dumps",
     "fcntl": "flock lockf",
     "_imp": """_fix_co_filename _frozen_module_names _override_frozen_modules_for_tests
-        _override_multi_interp_extensions_check acquire_lock exec_builtin extension_suffixes find_frozen get_frozen_object
-        init_frozen is_builtin is_frozen is_frozen_package lock_held release_lock source_hash""",
+        _override_multi_interp_extensions_check acquire_lock exec_builtin extension_suffixes find_frozen
+        get_frozen_object init_frozen is_builtin is_frozen is_frozen_package lock_held release_lock source_hash""",
     "_posixshmem": "",
 }
 

@@ -13,7 +13,7 @@ def test_no_alias_has_the_secret_or_our_own_variables(run):
     code = """
         import importlib, os, posix, sys
         importlib.reload(os)
-        print(os.getenv("TOKEN"), [name for name in posix.environ if name.startswith((b"TOKEN", b"PINFOLD", b"PYTHON"))])
+        print(os.getenv("TOKEN"), [key for key in posix.environ if key.startswith((b"TOKEN", b"PINFOLD", b"PYTHON"))])
         print([entry for entry in sys.path if "boot" in entry], "stand-in" in open("/proc/self/environ").read())
     """
     result = run(code, "python-import=*\npython-api=ALLOW:introspection", env={"TOKEN": "stand-in"})

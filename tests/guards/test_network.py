@@ -112,7 +112,8 @@ def test_a_unix_socket_needs_a_rule_on_its_own_path(run, project, monkeypatch, a
 def test_other_kinds_of_socket_are_refused(run):
     code = """
         import socket
-        print(attempt(socket.socket, socket.AF_NETLINK, socket.SOCK_DGRAM), attempt(socket.socket, type=socket.SOCK_RAW))
+        print(attempt(socket.socket, socket.AF_NETLINK, socket.SOCK_DGRAM))
+        print(attempt(socket.socket, type=socket.SOCK_RAW))
         print(attempt(socket.socket(socket.AF_UNIX).bind, ""), attempt(socket.socketpair))
     """
     assert run(code, EVERY_IMPORT).output.split() == ["RulePermissionError"] * 3 + ["ok"]

@@ -3,14 +3,16 @@
 import pytest
 
 LOOKS = """
-    import _thread, builtins, copy, ctypes, importlib, inspect, os, pickle, posix, signal, socket, sys, threading, traceback
+    import _thread, builtins, copy, ctypes, importlib, inspect, os, pickle, posix
+    import signal, socket, sys, threading, traceback
     functions = [os.stat, os.open, os.listdir, os.scandir, os.umask, os.execv, os.putenv, signal.alarm, pickle.loads]
     functions += [_thread.start_new_thread, builtins.__import__, sys.addaudithook]
     for function in functions:
         class Holder:
             attribute = function
         print(function, function.__name__, function.__module__, function.__doc__, inspect.isbuiltin(function))
-        print(Holder().attribute is function, pickle.loads(pickle.dumps(function)) is copy.deepcopy(function) is function)
+        print(Holder().attribute is function)
+        print(pickle.loads(pickle.dumps(function)) is copy.deepcopy(function) is function)
         print(function in os.supports_fd, function in os.supports_dir_fd, function in os.supports_follow_symlinks)
     for function in (os.stat, os.open, os.umask, importlib.reload, threading.settrace, ctypes.cast):
         print(inspect.signature(function))
@@ -50,9 +52,10 @@ def test_deepcopy_keeps_true_ids_once_it_is_sped_up(run):
                 return memo[id(shared)]
         copy.deepcopy([[n] for n in range(20_000)])
         first, second = copy.deepcopy([shared, Node()])
-        print(copy.id is not id, first is second is not shared, all(copy.id(x) == id(x) for x in (1, None, int, shared)))
+        print(copy.id is not id, first is second is not shared)
+        print(all(copy.id(x) == id(x) for x in (1, None, int, shared)))
     """
-    assert run(code, "python-import=copy").output == "True True True"
+    assert run(code, "python-import=copy").output == "True True\nTrue"
 
 
 def test_finalizers_at_exit_are_still_served_and_guarded(run, project):
@@ -69,7 +72,7 @@ def test_finalizers_at_exit_are_still_served_and_guarded(run, project):
 
 LIBRARIES = {
     "pandas": (
-        "import pandas\nprint(pandas.read_csv('in.csv').groupby('a').sum().to_csv('out/x.csv'), open('out/x.csv').read())",
+        "import pandas\npandas.read_csv('in.csv').groupby('a').sum().to_csv('out/x')\nprint(open('out/x').read())",
         "python-import=pandas\nexpose-ro=in.csv\nexpose-rw=out",
     ),
     "numpy": ("import numpy\nprint(numpy.linalg.det(numpy.eye(3)))", "python-import=numpy"),
@@ -79,7 +82,7 @@ LIBRARIES = {
     ),
     "jinja2": ("import jinja2\nprint(jinja2.Template('{{ 1 + 1 }}').render())", "python-import=jinja2"),
     "matplotlib": (
-        "from matplotlib.figure import Figure\nf = Figure()\nf.gca().plot([1, 2])\nf.savefig('out/a.png')\nprint('drawn')",
+        "from matplotlib.figure import Figure\nprint(Figure().gca().plot([1, 2])[0].figure.savefig('out/a.png'))",
         "python-import=matplotlib\nexpose-rw=out\npython-api=ALLOW:threads",
     ),
     "asyncio": (
@@ -88,11 +91,11 @@ LIBRARIES = {
     ),
 }
 EXPECTED = {
-    "pandas": "None a,b\n1,5",
+    "pandas": "a,b\n1,5",
     "numpy": "1.0",
     "pydantic": "size=1",
     "jinja2": "2",
-    "matplotlib": "drawn",
+    "matplotlib": "None",
     "asyncio": "4",
 }
 

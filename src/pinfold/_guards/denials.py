@@ -6,7 +6,6 @@ from pinfold._session import current
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
-
     from typing import TypeVar
 
     from pinfold._errors import Denial

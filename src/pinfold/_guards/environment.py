@@ -1,4 +1,4 @@
-"""Variables. The launcher has already filtered them; this explains the missing ones and keeps Pinfold's for children."""
+"""Variables. The launcher has already filtered them; this explains missing ones and keeps ours for children."""
 
 import os
 import sys

@@ -5,7 +5,7 @@ import stat
 
 from pinfold._errors import RuleFileNotFoundError, RulePermissionError
 from pinfold._guards import callers, denials
-from pinfold._guards.files import exists, text_of
+from pinfold._guards.files import exists, is_import_system, text_of
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -13,8 +13,6 @@ if TYPE_CHECKING:
 
     from pinfold._errors import Denial
     from pinfold._session import Session
-
-_IMPORT_SYSTEM = ("_frozen_importlib_external", "importlib._bootstrap_external", "zipimport")
 
 
 def sees_all_files(session: "Session") -> bool:
@@ -44,9 +42,9 @@ def refuse(session: "Session", denial: "Denial", given: object, path: str, detai
 def learn(session: "Session", action: str, path: str, detail: str) -> bool:
     """Report an access unless it is about to fail. True if it need not be looked at again."""
     frame = callers.caller()
-    if action == "list" and _is_import_system(frame):
+    if action == "list" and is_import_system(frame):
         detail = "import"  # The kernel sees this listing too, and the learner must not take it for the program's.
-    elif detail == "probe" or _is_housekeeping(frame, path) or _is_import_system(frame):
+    elif detail == "probe" or _is_housekeeping(frame, path) or is_import_system(frame):
         return False
     try:
         is_folder = stat.S_ISDIR(os.lstat(path).st_mode)
@@ -76,11 +74,7 @@ def _is_housekeeping(frame: "FrameType | None", path: str) -> bool:
     if "/__pycache__" in path or (path.endswith(">") and os.path.basename(path).startswith("<")):
         return True
     # A module's source is worth a report: without it, an allowed import fails.
-    return _is_import_system(frame) and not os.path.isfile(path)
-
-
-def _is_import_system(frame: "FrameType | None") -> bool:
-    return frame is not None and callers.module_of(frame) in _IMPORT_SYSTEM
+    return is_import_system(frame) and not os.path.isfile(path)
 
 
 def _may_be_elsewhere(frame: "FrameType", given: object) -> bool:

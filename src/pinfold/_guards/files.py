@@ -4,6 +4,7 @@ With the kernel behind it, this guard only explains, so it may remember its answ
 explanation. Alone, it resolves every path afresh.
 """
 
+import errno
 import os
 import sys
 from _thread import get_ident
@@ -14,7 +15,7 @@ from pinfold._host.links import follow, own_link
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
-    from types import ModuleType
+    from types import FrameType, ModuleType
     from typing import Any
 
     from pinfold._errors import Denial
@@ -27,12 +28,17 @@ if TYPE_CHECKING:
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
 _ONLY_A_NAME = getattr(os, "O_PATH", 0)
 _NAMELESS = ("/proc/self/fd/", "/memfd:")  # Where /dev/stdout and its kin lead for a pipe, a socket or memory.
+_IMPORT_SYSTEM = ("_frozen_importlib_external", "importlib._bootstrap_external", "zipimport")
 _MAX_REMEMBERED = 4096
 _access, _getcwd = os.access, os.getcwd
 
 
 def exists(path: str) -> bool:
     return _access(path, os.F_OK, follow_symlinks=False)
+
+
+def is_import_system(frame: "FrameType | None") -> bool:
+    return frame is not None and callers.module_of(frame) in _IMPORT_SYSTEM
 
 
 def text_of(path: "Any") -> str:
@@ -78,6 +84,9 @@ class FileGuard:
         if not path or path.startswith(_NAMELESS):
             return False
         denial = rule(path)
+        if denial and (action != "read" or path.endswith(".pyc")) and is_import_system(callers.caller()):
+            # Its search for modules and its bytecode caches. No denial to report, and it may be loading our own code.
+            raise PermissionError(errno.EACCES, denial.reason, path)
         if denial or (self.learning and not self.rules.is_always_granted(path, write=action == "write")):
             from pinfold._guards import file_reports
 

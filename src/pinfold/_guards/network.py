@@ -23,7 +23,7 @@ _ANY = {_socket.AF_INET: "0.0.0.0", _socket.AF_INET6: "::"}
 _PROTOCOLS = {_socket.SOCK_STREAM: "tcp", _socket.SOCK_DGRAM: "udp"}
 _TYPE_WITHOUT_FLAGS = 0xF
 # Subclasses such as socket.socket turn these into enums, slowly, or may say what they like.
-_family_of, _type_of = _socket.socket.family.__get__, _socket.socket.type.__get__  # type: ignore[attr-defined]
+_family_of, _type_of = _socket.socket.family.__get__, _socket.socket.type.__get__
 
 
 class NetworkGuard:

@@ -1,0 +1,108 @@
+"""What the Python layer costs, as multiples of plain CPython. Each figure is the best of several alternating runs."""
+
+import subprocess
+import sys
+import tempfile
+import textwrap
+import time
+from pathlib import Path
+
+from benchmarks.table import Row, show
+
+PINFOLD = str(Path(sys.executable).with_name("pinfold"))
+ROUNDS = 7
+
+# Prints the best time of `work()`, so that start-up is left out.
+TIMED = """
+import time
+def best():
+    for _ in range(15):
+        start = time.perf_counter()
+        work()
+        yield time.perf_counter() - start
+print(min(best()))
+"""
+COMPUTE = """
+    def work():
+        total = 0
+        for number in range(200_000):
+            total += number * number % 7
+"""
+DEEPCOPY = """
+    import copy
+    rows = [{"id": n, "tags": [str(n), (n, 2.0)], "meta": {"seen": [1, 2]}} for n in range(1000)]
+    def work():
+        copy.deepcopy(rows)
+"""
+OPEN = """
+    def work():
+        for _ in range(1000):
+            open("data/small.txt", "rb").close()
+"""
+HTTP = """
+    import http.client
+    def work():
+        for _ in range(20):
+            connection = http.client.HTTPConnection("127.0.0.1", {port})
+            connection.request("GET", "/small.txt")
+            connection.getresponse().read()
+            connection.close()
+"""
+
+
+class Bench:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        (folder / "data").mkdir()
+        (folder / "data/small.txt").write_text("small")
+
+    def seconds(self, command: list[str], whole: bool) -> float:
+        environment = {"PATH": "/usr/bin:/bin", "HOME": str(self.folder)}
+        start = time.perf_counter()
+        done = subprocess.run(command, cwd=self.folder, env=environment, stdout=subprocess.PIPE, check=True)
+        return time.perf_counter() - start if whole else float(done.stdout)
+
+    def ratio(self, code: str, *rules: str, whole: bool = False, baseline: list[str] | None = None) -> dict[str, float]:
+        """With `whole`, the time of the whole command counts."""
+        (self.folder / "main.py").write_text(textwrap.dedent(code) + ("" if whole else TIMED))
+        (self.folder / ".py-sandboxes").write_text("\n".join(["python-import=@stdlib, pandas", *rules]))
+        commands = [PINFOLD, "run", "main.py"], baseline or [sys.executable, "main.py"]
+        rounds = ROUNDS if code else ROUNDS * 5
+        confined, plain = zip(*([self.seconds(c, whole) for c in commands] for _ in range(rounds)), strict=True)
+        return {"pinfold": min(confined) / min(plain)}
+
+    def http(self) -> dict[str, float]:
+        command = [sys.executable, "-u", "-m", "http.server", "--bind", "127.0.0.1", "-d", "data", "0"]
+        with subprocess.Popen(command, cwd=self.folder, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as server:
+            try:
+                assert server.stdout
+                port = int(server.stdout.readline().split()[5])
+                return self.ratio(HTTP.format(port=port), f"net=ALLOW|tcp|127.0.0.1|{port}|OUT")
+            finally:
+                server.kill()
+
+
+def has_provider(name: str) -> bool:
+    command = [PINFOLD, "run", f"--os-sandbox={name}", "-c", ""]
+    return subprocess.run(command, cwd="/", capture_output=True).returncode == 0
+
+
+def measure() -> list[Row]:
+    with tempfile.TemporaryDirectory() as folder:
+        bench = Bench(Path(folder))
+        without_layer = [PINFOLD, "run", "--py-sandbox=false", "main.py"]
+        rows = [
+            Row("Empty script, against py-sandbox=false", bench.ratio("", whole=True, baseline=without_layer)),
+            Row("import pandas, the whole command", bench.ratio("import pandas", whole=True), 1.15),
+            Row("Pure computation", bench.ratio(COMPUTE), 1.02),
+            Row("copy.deepcopy", bench.ratio(DEEPCOPY), 1.5),
+            Row("A new HTTP connection and request on loopback", bench.http(), 1.3),
+        ]
+        if has_provider("unshare"):
+            ratios = bench.ratio(OPEN, "expose-ro=data", "os-sandbox=unshare")
+            rows.append(Row("Open and close a small file, unshare", ratios, 2))
+        return rows
+
+
+if __name__ == "__main__":
+    show(measure())
