@@ -146,7 +146,7 @@ class FileGuard:
 
     def on_remove(self, arguments: "Arguments") -> None:
         given, dir_fd = arguments
-        self.judge(self.rules.deny_write, "write", given, locate(given, dir_fd, last=False), "remove")
+        self.judge(self.rules.deny_change, "write", given, locate(given, dir_fd, last=False), "remove")
         self.forget()
 
     def on_rename(self, arguments: "Arguments") -> None:
@@ -185,9 +185,9 @@ class FileGuard:
         """Modes, owners, times and attributes. No event says whether a link or its target is meant."""
         path = locate(given, dir_fd, last=False)
         if own_link(path) is None or self.rules.deny_write(path):
-            self.judge(self.rules.deny_write, "write", given, locate(given, dir_fd))
+            self.judge(self.rules.deny_change, "write", given, locate(given, dir_fd))
         elif not self.session.kernel and exists(target := locate(given, dir_fd)):
-            self.judge(self.rules.deny_write, "write", given, target)
+            self.judge(self.rules.deny_change, "write", given, target)
 
     def on_database(self, arguments: "Arguments") -> None:
         from pinfold._guards import file_reports

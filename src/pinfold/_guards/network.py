@@ -58,7 +58,9 @@ class NetworkGuard:
     def on_connect(self, arguments: "tuple[Any, ...]") -> None:
         sock, address = arguments
         if _family_of(sock) == _socket.AF_UNIX:
-            self._check_path(address)
+            # Only the supervisor knows the sockets that the sandbox's other processes have made.
+            if not self.session.kernel or self.session.files.deny_write(self._socket_path("connect", address)):
+                self.check_path(sock, address)
         elif endpoint := self._endpoint(sock, address):
             denial = self._deny("OUT", endpoint)
             if denial and (denial.rule or not self._is_own(endpoint)):
@@ -154,7 +156,9 @@ class NetworkGuard:
         if denial := self._deny("IN", endpoint):
             raise RulePermissionError(denials.record(denial, _target(endpoint)))
 
-    def _check_path(self, address: object) -> None:
+    def check_path(self, sock: "Any", address: object) -> None:
+        if _family_of(sock) != _socket.AF_UNIX:
+            return
         path = self._socket_path("connect", address)
         denial = self.session.files.deny_socket(path)
         if denial and not self._is_own(("unix", path, 0)) and (exists(path) or not sees_all_files(self.session)):

@@ -42,15 +42,19 @@ def _guard() -> "NetworkGuard":
 def _connect(original: "Function", self: "Any", address: object, /) -> object:
     guard = _guard()
     address = guard.numeric(self, address)
-    if not guard.policy.learning:
-        return original(self, address)
+    result: object = errno.EINPROGRESS  # Stands if the call raises because it is under way, or only slow today.
     try:
         result = original(self, address)
-    except (BlockingIOError, TimeoutError):  # Still under way, or perhaps only slow today.
-        guard.learn_connection(self, address)
+    except (BlockingIOError, TimeoutError):
         raise
-    if result in (None, 0, errno.EINPROGRESS):
-        guard.learn_connection(self, address)
+    except BaseException as error:
+        result = type(error)
+        if type(error) is ConnectionRefusedError:
+            guard.check_path(self, address)  # Explains the supervisor's refusal.
+        raise
+    finally:
+        if guard.policy.learning and result in (None, 0, errno.EINPROGRESS):
+            guard.learn_connection(self, address)
     return result
 
 

@@ -27,7 +27,7 @@ def _enter(folder: "str | None") -> None:
         from pinfold._session import join
 
         session = join(folder)
-        if session.policy.python_layer:
+        if session.policy.python_layer and session.provider != "none":
             from pinfold._guards import install
 
             install(session)
