@@ -99,6 +99,7 @@ PUBLIC = PUBLIC_V4 + PUBLIC_V6 + tuple((_NAT64 + first, _NAT64 + last) for first
 _ENDS_IN_V4 = _ranges("64:ff9b::/96", "64:ff9b:1::/48", "::/96", "::ffff:0:0:0/96")
 _SIX_TO_FOUR = _ranges("2002::/16")
 _TEREDO = _ranges("2001::/32")
+EMBEDDING = without(_ENDS_IN_V4, ((V6, V6 + 1),)) + _SIX_TO_FOUR + _TEREDO
 
 
 def embedded(number: int) -> tuple[int, ...]:

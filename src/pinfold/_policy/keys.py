@@ -5,17 +5,18 @@ import os
 from pinfold._errors import printable
 from pinfold._policy.policy import DEFAULT_FILE, expand, is_variable_name
 from pinfold._policy.rule import Rule
-from pinfold._policy.syntax import Field, Mistake, Scanner, keyword, suggest
+from pinfold._policy.syntax import Field, Mistake, Scanner, Template, keyword, suggest
 
 PROVIDERS = ("auto", "landlock", "unshare", "bwrap", "subprocess", "none")
 
 # Each kind of number: an example, and its units.
-_DURATION = "a duration such as 500ms, 30s or 5m", {"": 1, "ms": 0.001, "s": 1, "m": 60, "min": 60, "h": 3600}
-_SIZE = (
+_Kind = tuple[str, dict[str, int | float]]
+_DURATION: _Kind = "a duration such as 500ms, 30s or 5m", {"": 1, "ms": 0.001, "s": 1, "m": 60, "min": 60, "h": 3600}
+_SIZE: _Kind = (
     "a size such as 64KB, 512MB or 2GB",
     {"": 1, "b": 1} | {unit + end: 1024**power for power, unit in enumerate("kmg", 1) for end in ("", "b", "ib")},
 )
-_COUNT = "a whole number such as 100", {"": 1}
+_COUNT: _Kind = "a whole number such as 100", {"": 1}
 NUMBERS = {
     "limit-time": _DURATION,
     "limit-cpu": _DURATION,
@@ -42,8 +43,7 @@ NO_EFFECT = "no-effect"
 _NO_EFFECT_KEYS = ("port", "remote-result-guard", "remote-result-mode", "eval-max-leaked-threads")
 _NO_EFFECT_PREFIXES = ("bwrap.", "unshare.", "firejail.", "qemu.")
 
-_TRUE = ("true", "yes", "on", "1")
-_FALSE = ("false", "no", "off", "0")
+_BOOLEANS = dict.fromkeys(("true", "yes", "on", "1"), "true") | dict.fromkeys(("false", "no", "off", "0"), "false")
 
 
 def slot(rule: Rule) -> tuple[object, ...]:
@@ -72,11 +72,12 @@ def expanded(field: Field) -> str:
 
 def _encodable(text: str) -> str:
     try:
-        if b"\0" not in os.fsencode(text):
-            return text
-    except UnicodeEncodeError:
-        pass
-    raise Mistake("a value has a NUL or another character that the system cannot take")
+        encoded = os.fsencode(text)
+    except UnicodeEncodeError as error:
+        raise Mistake(f"this locale ({error.encoding}) cannot take {text[error.start]!a}; use a UTF-8 one") from None
+    if b"\0" in encoded:
+        raise Mistake("a value cannot hold a NUL character")
+    return text
 
 
 class Line:
@@ -110,7 +111,8 @@ class Line:
                 raise Mistake("expected five fields, as in net=ALLOW|tcp|api.example.com|443|OUT")
             return [self._rule("|".join(field[0] for field in fields), *parse_rule(*map(expanded, fields)))]
         fields = self._fields("," if key in _COMMA_LISTS else "")
-        rules, errors = [], []
+        rules: list[Rule] = []
+        errors: list[str] = []
         for field in [field for field in fields if field[0]] or fields[:1]:
             try:
                 value, number = self._item(expanded(field), field[0])
@@ -176,11 +178,10 @@ class Line:
             case "os-sandbox":
                 return keyword(text, "os-sandbox", PROVIDERS)
             case "py-sandbox":
-                return "false" if text.lower() in _FALSE else "true" if text.lower() in _TRUE else _not_boolean(text)
+                return _BOOLEANS.get(text.lower()) or keyword(text, "py-sandbox", ("true", "false"))
             case "learn":
-                if text.lower() in _TRUE:
-                    return self._file or absolute(DEFAULT_FILE, self._directory)
-                return "false" if text.lower() in _FALSE else self._path(text, written)
+                setting = _BOOLEANS.get(text.lower()) or self._path(text, written)
+                return self._file or absolute(DEFAULT_FILE, self._directory) if setting == "true" else setting
             case _:
                 return _eval_item(self._key, text)
 
@@ -209,18 +210,14 @@ class Line:
         return f"{self._action}:{entry}"
 
 
-def _check_template(template: tuple[object, ...], name: str) -> None:
+def _check_template(template: Template, name: str) -> None:
     for part in template:
-        if isinstance(part, tuple):
-            if "*" in part[0] and part[0] != name:
-                raise Mistake(f"a pattern in the value must repeat the name: env={part[0]}=${{{part[0]}}}")
-            _check_template(part[1] or (), name)
+        if isinstance(part, str):
+            _encodable(part)
+        elif "*" in part[0] and part[0] != name:
+            raise Mistake(f"a pattern in the value must repeat the name: env={part[0]}=${{{part[0]}}}")
         else:
-            _encodable(str(part))
-
-
-def _not_boolean(text: str) -> str:
-    return keyword(text, "py-sandbox", ("true", "false"))
+            _check_template(part[1] or (), name)
 
 
 def _number(text: str, key: str) -> int | float:
@@ -242,16 +239,11 @@ def _number(text: str, key: str) -> int | float:
 def _ignore_pattern(text: str) -> str:
     """Forms that could never match are errors: a silent miss would leave the file readable."""
     pattern = text.rstrip("/")
-    parts = pattern.removeprefix("./").split("/")
-    if text.startswith("/") or any(part in ("", ".", "..") for part in parts):
-        raise Mistake(f"ignore takes a name, or a pattern relative to an exposed path, not '{text}'")
+    if pattern in ("", ".") or ".." in pattern.split("/"):
+        raise Mistake(f"ignore takes a name, or a pattern below an exposed path, not '{text}'")
     if text.startswith("!"):
-        raise Mistake("ignore has no exceptions with '!'; write [!] to match that character")
-    while len(parts) == 2 and parts[0] == "**":
-        del parts[0]
-    if "**" in parts:
-        raise Mistake("ignore has no '**'; a pattern without '/' matches at any depth, and hides all below it")
-    return "/".join(parts)
+        raise Mistake("ignore has no exceptions with '!'; write ./!NAME for a file of that name")
+    return pattern
 
 
 def _module(text: str) -> str:

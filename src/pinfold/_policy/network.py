@@ -163,7 +163,11 @@ class NetworkRules:
             forms = {number, addresses.destination(number), *addresses.embedded(number)}
             denying = named + [rule for form in sorted(forms) for rule in self.with_address(form)]
         # Anyone may own a name under a wildcard, and point it at an internal address.
-        granting += [rule for rule in named if not rule.name.startswith("*.") or contains(addresses.PUBLIC, number)]
+        granting += [
+            rule
+            for rule in named
+            if not rule.ranges and (not rule.name.startswith("*.") or contains(addresses.PUBLIC, number))
+        ]
         return [rule for rule in denying if not rule.allows], [rule for rule in granting if rule.allows]
 
     def deciding_rule(self, direction: str, protocol: str, number: int, port: int, names: list[str]) -> NetRule | None:

@@ -6,8 +6,9 @@ Fields are cut before anything is expanded, so what a variable holds can never a
 from pinfold._policy.policy import is_variable_name
 from pinfold._policy.rule import ESCAPABLE
 
-# Texts, and (variable, default Template or None) pairs.
-Template = tuple[object, ...]
+# Text, or a variable with its default.
+Part = str | tuple[str, "Template | None"]
+Template = tuple[Part, ...]
 # A field as written, and its template.
 Field = tuple[str, Template]
 
@@ -87,20 +88,20 @@ class Scanner:
         self._at += 1
         return _joined(parts)
 
-    def _home(self, closers: str) -> list[object]:
+    def _home(self, closers: str) -> list[Part]:
         if self._text.startswith("~", self._at) and self._text[self._at + 1 : self._at + 2] in "/" + closers:
             self._at += 1
             return [("HOME", None)]
         return []
 
-    def _part(self, *, quoted: bool, depth: int) -> object:
+    def _part(self, *, quoted: bool, depth: int) -> Part:
         if self._text.startswith("${", self._at):
             return self._variable(quoted=quoted, depth=depth + 1)
         character = self._text[self._at]
         self._at += 1
         return self._escape() if quoted and character == "\\" else character
 
-    def _variable(self, *, quoted: bool, depth: int) -> object:
+    def _variable(self, *, quoted: bool, depth: int) -> Part:
         if depth > _MAX_NESTING:
             raise Mistake(f"${{...}} is nested more than {_MAX_NESTING} deep")
         start = end = self._at + 2
@@ -134,8 +135,8 @@ class Scanner:
         return "\\"
 
 
-def _joined(parts: list[object]) -> Template:
-    template: list[object] = []
+def _joined(parts: list[Part]) -> Template:
+    template: list[Part] = []
     run: list[str] = []
     for part in parts:
         if isinstance(part, str):
@@ -146,11 +147,11 @@ def _joined(parts: list[object]) -> Template:
     return tuple(part for part in (*template, "".join(run)) if part)
 
 
-def suggest(word: str, choices: "tuple[str, ...] | list[str]") -> str:
+def suggest(word: str, choices: "tuple[str, ...] | list[str]", cutoff: float = 0.5) -> str:
     """The end of an error message: the nearest valid spelling, if one is near."""
     import difflib
 
-    nearest = difflib.get_close_matches(word[:100], choices, n=1, cutoff=0.5)
+    nearest = difflib.get_close_matches(word[:100], choices, n=1, cutoff=cutoff)
     return f"; did you mean '{nearest[0]}'?" if nearest else ""
 
 

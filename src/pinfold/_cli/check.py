@@ -1,0 +1,125 @@
+"""Show a policy's errors, its risky grants, its effective rights and the layer that enforces each."""
+
+import argparse
+import os
+from collections.abc import Iterator
+
+from pinfold._cli.output import argument_parser, carry_out, print_json, print_rows, rule_fields
+from pinfold._host import file_rules
+from pinfold._policy import DEFAULT_FILE, Policy, Rule, portable_path, select_policy
+from pinfold._policy.files import FileRules
+from pinfold._policy.keys import NO_EFFECT, NUMBERS
+from pinfold._policy.network import NetRule, format_ports
+from pinfold._policy.risks import risk_of
+
+_SETTINGS = ("os-sandbox", "py-sandbox", "learn", NO_EFFECT)
+_OF_EACH_RUN: dict[tuple[str, str], list[str]] = {
+    ("the script, and sources of allowed modules", "read"): [],
+    ("a private TMPDIR, and HOME unless forwarded", "write"): [],
+    ("standard streams, pipes and socket pairs", "write"): [],
+}
+
+
+def main(arguments: list[str]) -> int:
+    parser = argument_parser("check", __doc__)
+    parser.add_argument("file", metavar="FILE", nargs="?", help=f"default: ./{DEFAULT_FILE}, else the built-in policy")
+    parser.add_argument("--policy", metavar="FILE", help="the same as FILE")
+    return carry_out(_check, parser.parse_args(arguments))
+
+
+def _check(options: argparse.Namespace) -> int:
+    name = options.file or options.policy
+    policy = select_policy(name)
+    name = name or (DEFAULT_FILE if os.path.exists(DEFAULT_FILE) else "the built-in policy")
+    policy.environment(os.environ)  # Patterns that tie on a variable of this host are an error too.
+    files = file_rules(policy)
+    warnings = [{"message": risk, **rule_fields(rule)} for rule in policy.rules if (risk := risk_of(rule, policy))]
+    notes = [{"message": note, **rule_fields(rule)} for note, rule in _notes(policy, files)]
+    rights = [{"right": right, "layer": layer, **rule_fields(rule)} for right, layer, rule in _rights(policy)]
+    always = _always_granted(files)
+    if options.json:
+        settings = {"provider": policy.provider, "python_layer": policy.python_layer, "locked": policy.locked}
+        findings = {"errors": [], "warnings": warnings, "notes": notes, "rights": rights}
+        granted = [
+            {"purpose": purpose, "access": access, "paths": paths} for (purpose, access), paths in always.items()
+        ]
+        print_json({"policy": name, **settings, **findings, "always_granted": granted})
+        return 0
+    print(f"{name}: no errors, {len(warnings)} warning{'' if len(warnings) == 1 else 's'}")
+    print(f"os-sandbox={policy.provider}, py-sandbox={str(policy.python_layer).lower()}{', locked' * policy.locked}")
+    for heading, found in (("\nWarnings", warnings), ("\nNotes", notes)):
+        print_rows(heading, [(item["origin"], f"{item['rule']}: {item['message']}".lstrip(": ")) for item in found])
+    print_rows("\nRights, and the layer that enforces each", [(r["right"], r["layer"], r["origin"]) for r in rights])
+    print_rows("\nAlways granted", [(why, access, " ".join(paths)) for (why, access), paths in always.items()])
+    return 0
+
+
+def _notes(policy: Policy, files: FileRules) -> Iterator[tuple[str, Rule | None]]:
+    for path in policy.sources[1:]:
+        if not os.path.exists(path):
+            yield f"the include {path} is missing, and was skipped", None
+    placed = {grant.rule: grant for grant in files.grants if grant.rule}
+    for rule in policy.rules:
+        grant = placed.get(rule)
+        if rule.key == NO_EFFECT:
+            yield "this key of pysandboxes has no effect here", rule
+        elif rule.key == "exec" and grant is None:
+            yield "this host has no such program", rule
+        elif grant and grant.kind == "missing":
+            yield "does not exist yet" + ("; '*' is not a wildcard in a path" if "*" in grant.path else ""), rule
+        elif grant and rule.key.startswith("expose-"):
+            if grant.path != rule.value:
+                yield f"leads through a link to {grant.path}", rule
+            if denial := (files.deny_write if rule.key == "expose-rw" else files.deny_read)(grant.path):
+                yield denial.reason, rule
+            elif rule.key == "expose-ro" and files.exposed[grant.path].access == "write":
+                yield "has no effect: expose-rw names the same path", rule
+        elif rule.key == "env" and (denial := policy.deny_env(rule.value)):
+            yield f"has no effect: removed by '{denial.rule}' ({denial.origin})", rule
+
+
+def _rights(policy: Policy) -> Iterator[tuple[str, str, Rule | None]]:
+    python = "python" if policy.python_layer and policy.provider != "none" else "not enforced"
+    kernel = python if policy.provider in ("subprocess", "none") else "kernel"
+    launcher = "not enforced" if policy.provider == "none" else "launcher"
+    limits = launcher if policy.provider in ("subprocess", "none") else "kernel"
+    layers = {"env": launcher, "unenv": launcher, "python-import": python, "python-api": python}
+    for rule in policy.rules:
+        if rule.key.startswith("eval-"):
+            yield rule.text, "eval", rule
+        elif rule.key in NUMBERS:
+            yield rule.text, limits, rule
+        elif rule.key not in _SETTINGS:
+            yield _in_words(rule, policy), layers.get(rule.key, kernel), rule
+    if policy.allows_system_programs:
+        yield "start any of the system's programs", kernel, None
+
+
+def _in_words(rule: Rule, policy: Policy) -> str:
+    if rule.key == "net":
+        net = NetRule(rule)
+        verbs = " and ".join({"IN": "listen on", "OUT": "connect to"}[direction] for direction in net.directions)
+        ports = f"{'/'.join(net.protocols)} port {format_ports(net.ports)}"
+        return f"{'' if net.allows else 'never '}{verbs} {net.host}, {ports}"
+    if rule.key == "python-api":
+        return rule.value.replace("ALLOW:", "call ").replace("DENY:", "never call ")
+    if rule.key == "env":
+        return f"{'forward' if rule.parsed == ((rule.value, None),) else 'set'} the variable {rule.value}"
+    verb = {
+        "expose-ro": "read",
+        "expose-rw": "read and write",
+        "ignore": "hide",
+        "unenv": "remove the variable",
+        "python-import": "import",
+        "exec": "start",
+    }[rule.key]
+    is_path = rule.key != "ignore" and rule.value.startswith("/")
+    return f"{verb} {portable_path(rule.value, policy.directory) if is_path else rule.value}"
+
+
+def _always_granted(files: FileRules) -> dict[tuple[str, str], list[str]]:
+    found: dict[tuple[str, str], list[str]] = {}
+    for grant in files.grants:
+        if grant.rule is None:
+            found.setdefault((grant.purpose, grant.access), []).append(grant.path)
+    return found | _OF_EACH_RUN

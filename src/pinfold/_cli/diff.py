@@ -1,0 +1,39 @@
+"""Show the rights gained and lost between two policies. The exit status is 1 if any is gained."""
+
+import argparse
+
+from pinfold._cli.output import argument_parser, carry_out, print_json, print_rows, rule_fields
+from pinfold._host import file_rules
+from pinfold._policy import Policy
+from pinfold._policy.compare import Change, gains
+
+
+def main(arguments: list[str]) -> int:
+    parser = argument_parser("diff", __doc__)
+    parser.add_argument("old", metavar="OLD")
+    parser.add_argument("new", metavar="NEW")
+    return carry_out(_diff, parser.parse_args(arguments))
+
+
+def _diff(options: argparse.Namespace) -> int:
+    old, new = Policy.load(options.old), Policy.load(options.new)
+    old_files, new_files = file_rules(old), file_rules(new)
+    changes = {"gained": gains(old, new, old_files, new_files), "lost": gains(new, old, new_files, old_files)}
+    if options.json:
+        print_json({name: list(map(_as_object, found)) for name, found in changes.items()})
+    elif any(changes.values()):
+        print_rows("Gained", [_as_row("+", change) for change in changes["gained"]])
+        print_rows("Lost", [_as_row("-", change) for change in changes["lost"]])
+    else:
+        print("The two policies give the same rights.")
+    return 1 if changes["gained"] else 0
+
+
+def _as_object(change: Change) -> dict[str, str]:
+    kind, right, rule = change
+    return {"kind": kind, "right": right, **rule_fields(rule)}
+
+
+def _as_row(sign: str, change: Change) -> tuple[str, str]:
+    _, right, rule = change
+    return f"{sign} {right}", f"{rule.text} ({rule.origin})" if rule else ""

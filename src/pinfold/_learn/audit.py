@@ -1,0 +1,93 @@
+"""The audit log: one JSON line for each denial. Every field may be text that confined code chose."""
+
+import json
+import os
+import re
+import sys
+import time
+
+from pinfold._errors import SandBoxError, printable
+from pinfold._events import Event
+from pinfold._policy import Policy, quote
+from pinfold._policy.risks import is_secret_variable
+
+# What one run may add. Past half of it repeats are left out, so that a loop cannot bury a different denial.
+MAX_BYTES = 8 * 1024 * 1024
+_MAX_FIELD = 1024
+
+
+class AuditLog:
+    def __init__(self, path: str, policy: Policy) -> None:
+        self._path = path = os.fspath(path)
+        if os.path.realpath(path) in map(os.path.realpath, policy.sources):
+            raise SandBoxError(f"the audit log {path!r} is a policy file; choose another name")
+        # An earlier run may have left a link in a writable folder, to make us append to another file.
+        no_link = 0 if path.startswith("/dev/") else os.O_NOFOLLOW
+        try:
+            self._descriptor = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT | no_link, 0o600)
+        except OSError as error:
+            cause = "it is a symbolic link" if no_link and os.path.islink(path) else error.strerror
+            raise SandBoxError(f"cannot write the audit log {path!r}: {cause}") from None
+        self._secrets = _secrets(policy)
+        longest_first = sorted(self._secrets, key=len, reverse=True)
+        self._secret_pattern = re.compile("|".join(map(re.escape, longest_first)) or "(?!)", re.IGNORECASE)
+        self._size = 0
+        self._dropped = 0
+        self._seen: set[int] = set()
+        self._failed = False
+
+    def observe(self, event: Event) -> None:
+        denial = event.denial
+        if denial is None:
+            return
+        # A limit is reported by the supervisor, once, and is what a flood would most like to hide.
+        ends_run = event.layer == "kernel" and denial.action == "limit" and hash(denial) not in self._seen
+        if not ends_run and (self._size >= MAX_BYTES or (self._size >= MAX_BYTES // 2 and hash(denial) in self._seen)):
+            self._dropped += 1
+            return
+        self._seen.add(hash(denial))
+        names = ("action", "target", "reason", "suggestion", "rule", "origin", "who")
+        fields = zip(names, map(self._redact, (*denial.to_data(), event.who)), strict=True)
+        self._write({**dict(fields), "layer": event.layer})
+
+    def close(self, complete: bool) -> None:
+        if self._dropped:
+            self._write(
+                {"action": "dropped", "count": self._dropped, "reason": "this run reached the log's size limit"}
+            )
+        os.close(self._descriptor)
+
+    def _redact(self, text: str) -> str:
+        text = self._secret_pattern.sub(lambda found: self._secrets.get(found[0].lower(), "${...}"), text)
+        if len(text) > _MAX_FIELD:
+            text = text[:_MAX_FIELD] + "..."
+        return text.encode("utf-8", "backslashreplace").decode()  # Strict JSON readers refuse lone surrogates.
+
+    def _write(self, record: dict[str, object]) -> None:
+        now = time.time()
+        stamp = time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(now)) + f".{int(now % 1 * 1000):03}Z"
+        line = json.dumps({"time": stamp, **record}).encode() + b"\n"
+        self._size += len(line)
+        try:
+            while line:
+                line = line[os.write(self._descriptor, line) :]
+        except OSError as error:
+            if not self._failed:
+                print(
+                    printable(f"pinfold: the audit log '{self._path}' is incomplete: {error.strerror}"), file=sys.stderr
+                )
+            self._failed = True
+
+
+def _secrets(policy: Policy) -> dict[str, str]:
+    """The values to keep out of the log, in lower case and in each spelling, with the reference to show instead."""
+    found = {}
+    given = Policy(rules=policy.rules, directory=policy.directory).environment(os.environ)
+    for name, value in (*os.environ.items(), *given.items()):
+        # A secret may have any name. Paths and short words are left, or the log would be unreadable.
+        may_be_secret = name in given and len(value) >= 8 and not os.path.exists(value.partition(":")[0])
+        if may_be_secret or (is_secret_variable(name) and len(value) >= 4):
+            for spelling in (value, value.strip(), quote(value).strip('"'), printable(value), value.strip("/.")):
+                if len(spelling) >= 4:
+                    found[spelling.lower()] = f"${{{name}}}"
+    return found

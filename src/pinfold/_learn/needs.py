@@ -1,0 +1,222 @@
+"""Turns what a run did into the rules that a policy still lacks for it."""
+
+import os
+import sys
+
+from pinfold._errors import printable
+from pinfold._host import file_rules, programs, resolve
+from pinfold._host.placing import Program
+from pinfold._host.sources import SUFFIXES
+from pinfold._learn.observations import Access, Observations
+from pinfold._learn.paths import PathChooser, files_read
+from pinfold._policy import Policy, Rule, addresses, call_table, keys, portable_path, quote
+from pinfold._policy.eval_rules import EvalRules, profiles
+from pinfold._policy.files import FileRules, is_within
+from pinfold._policy.network import PROTOCOLS, normal_name
+from pinfold._policy.policy import is_variable_name
+from pinfold._policy.syntax import Mistake
+
+# The launcher sets these itself.
+_OWN_VARIABLES = ("TMPDIR", "PINFOLD_SESSION", "RES_OPTIONS")
+
+
+class Needs:
+    """`lines` holds each new rule, as a key and one item, with who needed it; `policy` grows along with it."""
+
+    def __init__(self, seen: Observations, policy: Policy, run_files: FileRules) -> None:
+        self.policy = policy
+        self.lines: list[tuple[Rule, str]] = []
+        self.unmet: list[str] = []
+        self._seen = seen
+        self._pending: list[Rule] = []
+        self._own_folders = [grant.path for grant in run_files.grants if grant.purpose == "Pinfold's run folder"]
+        self._scripts = [grant.path for grant in run_files.grants if grant.purpose == "the program"]
+        self._roots = [os.path.dirname(script) for script in self._scripts] or [policy.directory]
+        # Each step sees what the earlier ones allow: an import grants sources, and a program grants its calls.
+        for step in (self._imports, self._local_modules, self._programs, self._calls, self._files, self._network):
+            step()
+            self._settle()
+        self._variables()
+        self._eval()
+        self._settle()
+
+    def _add(self, key: str, field: str, who: str) -> None:
+        """Through the parser, so that nothing is written that would not load, or would load as more than one rule."""
+        try:
+            (rule,) = keys.Line(key, field, "learned", self.policy.directory, "").rules()
+        except (Mistake, ValueError):
+            self.unmet.append(printable(f"no rule can express {key}={field} ({who})"))
+            return
+        self._pending.append(rule)
+        self.lines.append((rule, who))
+
+    def _settle(self) -> None:
+        if self._pending:
+            rules = (*self.policy.rules, *self._pending)
+            self.policy = Policy(rules=rules, directory=self.policy.directory, sources=self.policy.sources)
+            self._pending = []
+
+    def _placed(self) -> FileRules:
+        return file_rules(self.policy, Program(sources=self._scripts, import_roots=self._roots))
+
+    def _is_runs_own(self, path: str) -> bool:
+        return any(is_within(path, folder) for folder in self._own_folders)
+
+    def _imports(self) -> None:
+        wanted: dict[str, str] = {}
+        for module, access in self._seen.made("import").items():
+            if module.replace(".", "_").replace("-", "_").isalnum() or module.replace(".", "_").isidentifier():
+                if self.policy.deny_import(module):
+                    wanted.setdefault(module.partition(".")[0], access.who)
+        for module, who in sorted(wanted.items()):
+            self._add("python-import", module, who)
+
+    def _local_modules(self) -> None:
+        """Those that a library imported, as a server does with "app:app". Naming them is narrower than their folder."""
+        wanted: dict[str, str] = {}
+        searched = {path for path, access in self._seen.attempted("list").items() if "import" in access.python_details}
+        for path, access in files_read(self._seen, self._placed()).items():
+            for root in self._roots if path.endswith(SUFFIXES) else ():
+                name = path.removeprefix(root + "/").partition("/")[0].partition(".")[0]
+                if root in searched and os.path.dirname(path) in searched and name.isidentifier():
+                    wanted.setdefault(name, access.who)
+        for module, who in sorted(wanted.items()):
+            if not self.policy.import_rule(module):
+                self._add("python-import", module, who)
+
+    def _programs(self) -> None:
+        files = self._placed()
+        started = {path: access for path, access in self._seen.made("exec").items() if os.path.isfile(path)}
+        # So that the next run, too, is told that the program is missing, not that it is forbidden.
+        absent = {name: access for name, access in self._seen.attempted("exec").items() if "missing" in access.details}
+        if self.policy.allows_system_programs:
+            if not any(map(files.deny_exec, started)):
+                return
+        else:  # Otherwise the first exec rule would take the system's programs away, so all are named.
+            started = {path: access for path, access in started.items() if files.deny_exec(path)}
+        implied = {resolve(path) for program in started for path in programs.interpreters(program)}
+        for path, access in sorted(started.items()):
+            if path not in implied:
+                self._add("exec", _program_name(path) or self._portable(path), access.who)
+        for name, access in list(absent.items())[:1] if not started and not self.policy.rules_for("exec") else ():
+            self._add("exec", self._portable(name) if name.startswith("/") else quote(name), access.who)
+
+    def _calls(self) -> None:
+        for name, access in sorted(self._seen.made("call").items()):
+            denial = self.policy.deny_call(name) if call_table.canonical(name) == name else None
+            if denial and not denial.rule:
+                self._add("python-api", f"ALLOW:{name}", access.who)
+
+    def _portable(self, path: str) -> str:
+        return portable_path(path, self.policy.directory)
+
+    def _files(self) -> None:
+        chooser = PathChooser(self._seen, self._placed(), self._is_runs_own)
+        links = _links_in(self.policy.directory)
+        for key, paths in zip(("expose-ro", "expose-rw"), chooser.choose(), strict=True):
+            for path, access in paths.items():
+                # The program most likely came through the project's link, and that name moves with the project.
+                through = next((link + path[len(end) :] for link, end in links.items() if is_within(path, end)), path)
+                self._add(key, self._portable(through), access.who)
+        for path, (verb, access) in chooser.unmet.items():
+            self.unmet.append(
+                f"{access.who or 'the program'} {verb} {self._portable(path)}, which is too wide to grant"
+            )
+
+    def _network(self) -> None:
+        wanted: dict[tuple[str, str, str], dict[int, Access]] = {}
+        for action, direction in (("connect", "OUT"), ("listen", "IN")):
+            for target, access in self._seen.made(action).items():
+                protocol, address, port = [*target.split("|"), "", ""][:3]
+                number = addresses.parse_address(address)
+                if (
+                    protocol not in PROTOCOLS
+                    or number is None
+                    or not (port.isascii() and port.isdigit())
+                    or len(port) > 5
+                ):
+                    continue
+                names = list(filter(None, map(normal_name, access.details)))
+                number = addresses.destination(number) if direction == "OUT" else number
+                for host in names or [addresses.format_address(number)]:
+                    denial = self.policy.network.deny(direction, protocol, address, int(port), [host])
+                    if denial and not denial.rule:
+                        wanted.setdefault((protocol, host, direction), {})[int(port)] = access
+        for (protocol, host, direction), ports in wanted.items():
+            fields = dict.fromkeys(self._port(port) for port in sorted(ports))
+            self._add("net", f"ALLOW|{protocol}|{host}|{','.join(fields)}|{direction}", next(iter(ports.values())).who)
+        self._settle()
+        for name, access in self._seen.made("lookup").items():
+            denial = self.policy.deny_lookup(name)
+            if denial and denial.suggestion and normal_name(name) != "localhost":
+                self._add("net", f"ALLOW|tcp|{normal_name(name)}|0|OUT", f"{access.who}; only looked up")
+                self._settle()
+
+    def _port(self, port: int) -> str:
+        """The variable that held the port, if the program read one. A small number could be anything."""
+        holders = [name for name, value in os.environ.items() if value.strip() == str(port) and is_variable_name(name)]
+        read = self._seen.made("env")
+        likely = [name for name in holders if name in read and (port >= 1024 or "PORT" in name.upper())]
+        return f"${{{likely[0]}}}" if port and likely else str(port)
+
+    def _variables(self) -> None:
+        wanted = {name: access.who for name, access in self._seen.made("env").items()}
+        # Native code reads HOME unseen; without it the next run would look in a private home.
+        for rule, who in self.lines:
+            if rule.key.startswith("expose-") and rule.text.partition("=")[2].lstrip('"').startswith("~/"):
+                wanted.setdefault("HOME", who)
+        for name, who in sorted(wanted.items()):
+            denial = self.policy.deny_env(name)
+            if name in os.environ and name not in _OWN_VARIABLES and denial and not denial.rule:
+                self._add("env", f"{name}=${{{name}}}", who)
+
+    def _eval(self) -> None:
+        wanted: dict[object, tuple[Rule, str]] = {}
+        for line, access in self._seen.made("eval").items():
+            key, _, field = line.partition("=")
+            try:
+                (rule,) = keys.Line(key, field, "learned", self.policy.directory, "").rules()
+            except (Mistake, ValueError):
+                continue
+            if rule.key.startswith("eval-") and "*" not in rule.value and "$" not in field:
+                rival = wanted.get(keys.slot(rule))
+                if rival is None or (rule.number or 0) > (rival[0].number or 0):
+                    wanted[keys.slot(rule)] = rule, access.who
+        settings = {keys.slot(rule): rule for rule in self.policy.rules}
+        with_keys = profiles(self.policy) | {
+            rule.profile for rule, _ in wanted.values() if rule.key != "eval-namespace"
+        }
+        for rule, who in wanted.values():
+            present = EvalRules(self.policy, rule.profile)
+            if rule.number is not None:
+                is_needed = rule.number > present.limits[rule.key]
+            elif rule.key in present.allowed:
+                is_needed = present.deny(rule.key, rule.value) is not None and not present.forbidding(
+                    rule.key, rule.value
+                )
+            else:  # Sent only so that the profile has some key.
+                is_needed = rule.text.endswith("=adaptive") and rule.profile not in with_keys
+            if is_needed and (written := settings.get(keys.slot(rule))):
+                self.unmet.append(f"the run needed {rule.text}, but {written.origin} sets {written.text}")
+            elif is_needed:
+                self._pending.append(rule)
+                self.lines.append((rule, who))
+
+
+def _program_name(path: str) -> str | None:
+    """A bare name that finds this program here, and so is likely to find it on another host."""
+    if path == resolve(sys.executable):
+        return "python"
+    for name in ("sh", os.path.basename(path)):
+        if path in map(resolve, programs.find(name)):
+            return quote(name)
+    return None
+
+
+def _links_in(directory: str) -> dict[str, str]:
+    try:
+        with os.scandir(directory) as entries:
+            links = {entry.path: resolve(entry.path) for entry in entries if entry.is_symlink()}
+    except OSError:
+        return {}
+    return {link: end for link, end in links.items() if not is_within(end, directory) and not is_within(directory, end)}

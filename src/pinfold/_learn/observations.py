@@ -1,0 +1,64 @@
+"""What a learning run did, with repeats folded."""
+
+from pinfold._errors import printable
+from pinfold._events import Event
+
+MAX_ACCESSES = 500_000
+_KERNEL_ACTIONS = ("read", "list", "write", "exec", "socket", "connect", "listen", "lookup")
+
+
+class Access:
+    """All that both layers said about one action on one target."""
+
+    __slots__ = ("kernel_details", "place", "program", "python_details")
+
+    def __init__(self) -> None:
+        self.place = ""  # In the program's source, from the Python layer.
+        self.program = ""  # From the kernel layer.
+        self.kernel_details: tuple[str, ...] = ()
+        self.python_details: tuple[str, ...] = ()
+
+    @property
+    def details(self) -> tuple[str, ...]:
+        return self.kernel_details + self.python_details
+
+    @property
+    def who(self) -> str:
+        is_python = self.program.startswith(("python", "pinfold"))
+        return printable(self.place or ("native code" if is_python else self.program))[:100]
+
+
+class Observations:
+    def __init__(self, has_kernel: bool) -> None:
+        self.has_kernel = has_kernel
+        self.overflowed = False
+        self._accesses: dict[str, dict[str, Access]] = {}
+        self._count = 0
+
+    def add(self, event: Event) -> None:
+        if event.denial or not event.target or "\0" in event.target:
+            return
+        access = self._accesses.get(event.action, {}).get(event.target)
+        if access is None or event.detail not in access.details:
+            if self._count >= MAX_ACCESSES:
+                self.overflowed = True
+                return
+            self._count += 1
+        if access is None:
+            access = self._accesses.setdefault(event.action, {})[event.target] = Access()
+        if event.layer == "kernel":
+            access.program = access.program or event.who
+            access.kernel_details = tuple(dict.fromkeys((*access.kernel_details, event.detail)))[:16]
+        else:
+            access.place = access.place or event.who
+            access.python_details = tuple(dict.fromkeys((*access.python_details, event.detail)))[:16]
+
+    def attempted(self, action: str) -> dict[str, Access]:
+        """By target, in the order of first sight."""
+        return self._accesses.get(action, {})
+
+    def made(self, action: str) -> dict[str, Access]:
+        """Without failed probes: the Python layer reports before an attempt, the kernel layer after a success."""
+        if not self.has_kernel or action not in _KERNEL_ACTIONS:
+            return self.attempted(action)
+        return {target: access for target, access in self.attempted(action).items() if access.kernel_details}

@@ -1,0 +1,70 @@
+"""Writes learned rules as policy text."""
+
+from pinfold._errors import printable
+from pinfold._learn.needs import Needs
+from pinfold._policy import Rule
+from pinfold._policy.risks import risk_of
+
+# Each section's keys (or the start of them), and its heading.
+_SECTIONS = (
+    (("env",), "# Variables. env=NAME=${NAME} forwards one; no other is visible."),
+    (("expose-",), "# Files. expose-ro=PATH reads, expose-rw=PATH also writes, ignore=GLOB hides."),
+    (("net",), "# Network. net=ALLOW|tcp|HOST|PORTS|OUT, or IN to listen (port 0: the kernel's choice); DENY wins."),
+    (("python-import",), "# Imports. What a listed module imports for itself comes with it."),
+    (("python-api",), "# Sensitive calls. python-api=ALLOW:FUNCTION or CATEGORY; DENY:FUNCTION beats its category."),
+    (("exec",), "# Programs that may be started. They inherit the sandbox."),
+    (("eval-",), "# What strings given to eval, exec and compile may use."),
+)
+_JOINABLE = (
+    "python-import",
+    "python-api",
+    "exec",
+    "eval-syntax",
+    "eval-call",
+    "eval-attribute",
+    "eval-import",
+    "eval-magic",
+)
+_MAX_WIDTH = 100
+_MAX_PLACES = 3
+
+
+def render(needs: Needs, existing: str, complete: bool) -> list[str]:
+    """The lines to add below the existing text; none if nothing is new."""
+    present = set(existing.splitlines())
+    lines: list[str] = []
+    for starts, heading in _SECTIONS:
+        if rows := _rows([line for line in needs.lines if line[0].key.startswith(starts)], needs):
+            width = max((len(text) for text, _ in rows if len(text) <= 60), default=0)
+            lines += ["", *([heading] if heading not in present else [])]
+            lines += [f"{text:{width}}    # {comment}" if comment else text for text, comment in rows]
+    notes = [printable(f"# Not granted: {need}") for need in needs.unmet]
+    if notes := [note for note in notes if note not in present]:
+        lines += ["", *notes]
+    if lines and not complete:
+        lines[:0] = ["", "# Learned from a run that failed or was interrupted, so this may be incomplete."]
+    return lines if existing.strip() else lines[1:]
+
+
+def _rows(learned: list[tuple[Rule, str]], needs: Needs) -> list[tuple[str, str]]:
+    """Items of one key share a line, unless their risks differ."""
+    groups: list[tuple[str, str, list[str], list[str]]] = []
+    latest: dict[tuple[str, str], tuple[str, str, list[str], list[str]]] = {}
+    for rule, who in learned:
+        key, _, item = rule.text.partition("=")
+        risk = risk_of(rule, needs.policy)
+        group = latest.get((key, risk)) if rule.key in _JOINABLE else None
+        if group is None or len(", ".join([*group[2], item])) > _MAX_WIDTH:
+            group = latest[key, risk] = key, risk, [], []
+            groups.append(group)
+        group[2].append(item)
+        group[3].append(who)
+    return [(f"{key}={', '.join(items)}", _comment(places, risk)) for key, risk, items, places in groups]
+
+
+def _comment(places: list[str], risk: str) -> str:
+    places = list(dict.fromkeys(filter(None, places)))
+    if len(places) > 1:  # The files say enough.
+        places = list(dict.fromkeys(place.partition(":")[0] for place in places))
+    shown = ", ".join(places[:_MAX_PLACES]) + (" and others" if len(places) > _MAX_PLACES else "")
+    return "; ".join(filter(None, (shown or "the run", risk and f"RISKY: {risk}")))
