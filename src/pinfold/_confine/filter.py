@@ -24,21 +24,22 @@ if TYPE_CHECKING:
 # These touch only the process itself and descriptors that it already holds, or only read facts.
 _HARMLESS = """
 accept accept4 access alarm arch_prctl brk capget capset chdir clock_getres clock_gettime clock_nanosleep close
-close_range copy_file_range dup dup2 dup3 epoll_create epoll_create1 epoll_ctl epoll_pwait epoll_pwait2 epoll_wait eventfd
-eventfd2 exit exit_group faccessat faccessat2 fadvise64 fallocate fchdir fdatasync fgetxattr flistxattr flock fork fstat
-fstatfs fsync ftruncate futex futex_waitv get_mempolicy getcpu getcwd getdents getdents64 getegid geteuid getgid getgroups
-getitimer getpeername getpgid getpgrp getpid getppid getpriority getrandom getresgid getresuid getrlimit getrusage getsid
-getsockname getsockopt gettid gettimeofday getuid getxattr inotify_add_watch inotify_init inotify_init1 inotify_rm_watch
-ioprio_get landlock_add_rule landlock_create_ruleset landlock_restrict_self lgetxattr listxattr llistxattr lseek lstat
-madvise mbind membarrier memfd_create mincore mlock mlock2 mlockall mmap mprotect mremap msync munlock munlockall munmap
-nanosleep newfstatat pause pidfd_open pidfd_send_signal pipe pipe2 pkey_alloc pkey_free pkey_mprotect poll ppoll prctl
-pread64 preadv preadv2 pselect6 pwrite64 pwritev pwritev2 read readahead readlink readlinkat readv recvfrom recvmmsg
-recvmsg restart_syscall rseq rt_sigaction rt_sigpending rt_sigprocmask rt_sigreturn rt_sigsuspend rt_sigtimedwait
-sched_get_priority_max sched_get_priority_min sched_getaffinity sched_getattr sched_getparam sched_getscheduler
-sched_rr_get_interval sched_yield select sendfile set_mempolicy set_robust_list set_tid_address setfsgid setfsuid setgid
-setgroups setitimer setpgid setregid setresgid setresuid setreuid setrlimit setsid setuid shutdown sigaltstack signalfd
-signalfd4 splice stat statfs statx sync sync_file_range syncfs sysinfo tee time timer_create timer_delete timer_getoverrun
-timer_gettime timer_settime timerfd_create timerfd_gettime timerfd_settime times umask uname vfork wait4 waitid write writev
+close_range copy_file_range dup dup2 dup3 epoll_create epoll_create1 epoll_ctl epoll_pwait epoll_pwait2 epoll_wait
+eventfd eventfd2 exit exit_group faccessat faccessat2 fadvise64 fallocate fchdir fdatasync fgetxattr flistxattr flock
+fork fstat fstatfs fsync ftruncate futex futex_waitv get_mempolicy getcpu getcwd getdents getdents64 getegid geteuid
+getgid getgroups getitimer getpeername getpgid getpgrp getpid getppid getpriority getrandom getresgid getresuid
+getrlimit getrusage getsid getsockname getsockopt gettid gettimeofday getuid getxattr inotify_add_watch inotify_init
+inotify_init1 inotify_rm_watch ioprio_get landlock_add_rule landlock_create_ruleset landlock_restrict_self lgetxattr
+listxattr llistxattr lseek lstat madvise mbind membarrier memfd_create mincore mlock mlock2 mlockall mmap mprotect
+mremap msync munlock munlockall munmap nanosleep newfstatat pause pidfd_open pidfd_send_signal pipe pipe2 pkey_alloc
+pkey_free pkey_mprotect poll ppoll prctl pread64 preadv preadv2 pselect6 pwrite64 pwritev pwritev2 read readahead
+readlink readlinkat readv recvfrom recvmmsg recvmsg restart_syscall rseq rt_sigaction rt_sigpending rt_sigprocmask
+rt_sigreturn rt_sigsuspend rt_sigtimedwait sched_get_priority_max sched_get_priority_min sched_getaffinity
+sched_getattr sched_getparam sched_getscheduler sched_rr_get_interval sched_yield select sendfile set_mempolicy
+set_robust_list set_tid_address setfsgid setfsuid setgid setgroups setitimer setpgid setregid setresgid setresuid
+setreuid setrlimit setsid setuid shutdown sigaltstack signalfd signalfd4 splice stat statfs statx sync sync_file_range
+syncfs sysinfo tee time timer_create timer_delete timer_getoverrun timer_gettime timer_settime timerfd_create
+timerfd_gettime timerfd_settime times umask uname vfork wait4 waitid write writev
 """
 # Callers expect EPERM of these. All else that is not listed gets ENOSYS: io_uring, which seccomp cannot see into;
 # clone3 and openat2, whose flags lie in memory; System V IPC, keyrings, and whatever a newer kernel adds.
@@ -116,7 +117,7 @@ def _files(plan: "Plan") -> dict[str, Verdict]:
             (ALLOW, [has_any(flags, os.O_PATH)]),
             # Landlock asks no right for an open that neither reads nor writes, nor, before ABI 3, for truncating.
             (_EACCES, [equals(flags, os.O_ACCMODE, os.O_ACCMODE)]),
-            (_EACCES, [equals(flags, os.O_TRUNC, os.O_ACCMODE | os.O_TRUNC)]),
+            (NOTIFY, [equals(flags, os.O_TRUNC, os.O_ACCMODE | os.O_TRUNC)]),
             (NOTIFY, [has_any(flags, plan.trapped_open_flags)]),
             (NOTIFY if plan.traps_every_open else ALLOW, []),
         ]
@@ -196,7 +197,7 @@ def _limits(plan: "Plan") -> dict[str, Verdict]:
     table: dict[str, Verdict] = {}
     if "limit-memory" in plan.limits:
         # Both hold pages that no process's resident size shows.
-        table["memfd_create"] = _ENOSYS
+        table["memfd_create"] = NOTIFY
         table["mmap"] = [(NOTIFY, [has_any(3, _MAP_SHARED), has_any(3, _MAP_ANONYMOUS)]), (ALLOW, [])]
     if "limit-cpu" in plan.limits:
         table["exit_group"] = NOTIFY  # A child that nobody waits for takes its CPU time with it.

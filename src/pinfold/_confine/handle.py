@@ -135,7 +135,11 @@ class Sandbox:
         poll.register(self._control, select.POLLIN)
         if not poll.poll(None if timeout is None else timeout * 1000):
             return ""
-        kind, *details = control.read_frame(self._control.fileno()) or ("ended", CANNOT_START, None, "")
+        message = control.read_frame(self._control.fileno())
+        if message is None:
+            self._outcome = Outcome(CANNOT_START)
+            return "ended"
+        kind, *details = message
         if kind == "started":
             self._is_started = True
         elif kind == "ended":

@@ -90,7 +90,7 @@ def _confine(recipe: Recipe, channel: int) -> None:
     raw.syscall("prctl", raw.PR_SET_PDEATHSIG, _signal.SIGKILL)
     ruleset = landlock.Ruleset(recipe.abi)
     # Left open in the supervisor: /proc makes a new inode, without our rule, once nobody holds the old one.
-    held = []
+    held: list[int] = []
     for path, rights in recipe.rights.items():
         try:
             is_own = path == "/proc/self" or path.startswith("/proc/self/")

@@ -38,7 +38,7 @@ class Job:
         control: int | None = None,
         application: int = 0,
     ) -> None:
-        """`arguments` are those of `python`. With `control`, the job serves the process `application` (see `handle`)."""
+        """`arguments` are those of `python`. With `control`, the job serves the process `application`."""
         self.policy = policy.for_learning() if learn_file else policy
         self.arguments = arguments
         self.audit_log = audit_log

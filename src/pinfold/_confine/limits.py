@@ -69,6 +69,8 @@ class Limits:
     def handle(self, call: "Call") -> None:
         if call.name == "exit_group":
             self._cpu_seconds([procfs.status(call.thread, "Tgid")], is_whole_tree=False)
+        elif call.name == "memfd_create":  # Callers fall back to a temporary file.
+            raise self._refusal("limit-memory", "a memfd, which cannot be counted,", errno.ENOSYS)
         elif call.name == "mmap":
             if call.arguments[1] > self._amounts["limit-memory"]:
                 raise self._refusal("limit-memory", "a shared mapping", errno.ENOMEM)

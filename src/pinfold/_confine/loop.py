@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 class Loop:
     def __init__(self) -> None:
         self._poll = select.poll()
-        self._watchers: dict[int, Callable[[int], None]] = {}
+        self._watchers: dict[int, Callable[[int], object]] = {}
         self._timers: list[tuple[float, Callable[[], None]]] = []
         self._wake_up, self.wake_up_end = os.pipe()
         os.set_blocking(self.wake_up_end, False)
@@ -20,7 +20,7 @@ class Loop:
         self.on_signal: Callable[[bytes], None] = lambda numbers: None
         self.watch(self._wake_up, self._woken)
 
-    def watch(self, descriptor: int, callback: "Callable[[int], None]", events: int = select.POLLIN) -> None:
+    def watch(self, descriptor: int, callback: "Callable[[int], object]", events: int = select.POLLIN) -> None:
         self._watchers[descriptor] = callback
         self._poll.register(descriptor, events)
 

@@ -26,20 +26,25 @@ def limits_of(policy: "Policy") -> dict[str, float]:
 
 class Plan:
     def __init__(
-        self, policy: "Policy", files: FileRules, *, abi: int, namespaced: bool, can_borrow: bool, sees_all: bool
+        self, policy: "Policy", files: FileRules, *, provider: str, abi: int, can_borrow: bool, sees_all: bool
     ) -> None:
         """`can_borrow`: pidfd_getfd works. `sees_all`: every open must reach the supervisor, as for a log."""
         self.abi = abi
-        self.namespaced = namespaced
+        self.namespaced = provider != "landlock"
         self.can_borrow = can_borrow
         self.scopes_signals = abi >= landlock.ABI_WITH_SCOPES
         self.learning = policy.learning
         self.limits = limits_of(policy)
         self.rights: dict[str, int] = {}
         self.runs_programs = self.learning or any(grant.access == "exec" for grant in files.grants)
-        # Landlock's rule on /proc/self covers the first process only.
-        has_children = self.runs_programs or policy.deny_call("os.fork") is None
-        self.traps_every_open = sees_all or has_children or "limit-open-files" in self.limits
+        # Landlock's rule on /proc/self covers the first process only. The others get theirs from the supervisor, or
+        # from a /proc that shows nothing but the sandbox's own processes and what is granted.
+        has_children = self.runs_programs or not policy.python_layer or policy.deny_call("os.fork") is None
+        has_rules_in_proc = any(path.startswith("/proc/") for path in files.exposed)
+        self.masks_proc = has_children and provider == "unshare" and not has_rules_in_proc
+        if self.masks_proc:
+            self.rights["/proc"] = landlock.READ
+        self.traps_every_open = sees_all or (has_children and not self.masks_proc) or "limit-open-files" in self.limits
         self.trapped_open_flags = WRITING_FLAGS if "limit-file-size" in self.limits else 0
         self.datagrams = (
             self.learning

@@ -129,7 +129,7 @@ class _Supervisor:
             if provider in ("unshare", "bwrap"):
                 from pinfold._confine.view import View
 
-                view = View(context.files, context.folder)
+                view = View(context.files, context.folder, context.plan.masks_proc)
             if provider == "bwrap":
                 self._child = providers.start_in_bubblewrap(recipe, far_end.fileno(), view)
             elif provider == "unshare":
@@ -156,8 +156,8 @@ class _Supervisor:
         plan = context.plan = Plan(
             context.policy,
             context.files,
+            provider=provider,
             abi=abi,
-            namespaced=provider != "landlock",
             can_borrow=providers.can_borrow_descriptors(),
             sees_all=context.records is not None or self._job.control is not None,
         )

@@ -18,7 +18,9 @@ _STANDARD_LINKS = {
 
 
 class View:
-    def __init__(self, files: FileRules, run_folder: str) -> None:
+    def __init__(self, files: FileRules, run_folder: str, masks_proc: bool) -> None:
+        self._masked_from = files if masks_proc else None
+        self._run_folder = run_folder
         listable = {grant.path for grant in files.grants if grant.access == "list"}
         folders = {os.getcwd()}
         shown: dict[str, bool] = {}
@@ -72,6 +74,8 @@ class View:
             make_folder(os.path.dirname(path))
             os.symlink(target, root + path)
         namespaces.mount_processes(root + "/proc")
+        if self._masked_from:
+            _mask_proc(root, self._masked_from, self._run_folder)
         if self.binds[0][1] != "/":
             namespaces.make_read_only(root, recursive=False)
         namespaces.enter_root(root)
@@ -89,3 +93,16 @@ class View:
             options += ["--symlink", target, path]
         options += ["--proc", "/proc", "--chdir", os.getcwd()]
         return options if self.binds[0][1] == "/" else [*options, "--remount-ro", "/"]
+
+
+def _mask_proc(root: str, files: FileRules, run_folder: str) -> None:
+    """Covers all in /proc that is neither a process nor granted, with a file or folder that nobody may open."""
+    masks = run_folder + "/masks"
+    os.mkdir(masks, 0o700)
+    os.mkdir(masks + "/folder", 0)
+    os.mknod(masks + "/file", 0)
+    with os.scandir(root + "/proc") as entries:
+        for entry in entries:
+            path = "/proc/" + entry.name
+            if not (entry.name.isdecimal() or entry.is_symlink() or files.deny_read(path) is None):
+                namespaces.bind(masks + ("/folder" if entry.is_dir() else "/file"), entry.path)

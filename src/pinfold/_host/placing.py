@@ -149,7 +149,7 @@ def _add_sources(placer: _Placer, policy: "Policy", program: Program) -> None:
 
     editable = local(sys.path if sys.flags.safe_path else sys.path[1:])
     for root in editable:
-        # The next launcher imports from here. A project that is its own import root keeps only its start-up hooks fixed.
+        # The next launcher imports from here. In a project that is its own import root, only start-up hooks are fixed.
         if not is_within(policy.directory, root):
             placer.protect(root, "an editable install")
         for name in ("sitecustomize", "usercustomize"):

@@ -118,4 +118,4 @@ class Call:
 
     def _add(self, how: int, descriptor: int, number: int, close_on_exec: bool) -> int:
         request = bytearray(_addition(self._identity, how, descriptor, number, os.O_CLOEXEC if close_on_exec else 0))
-        return ioctl(self._listener, _ADD_DESCRIPTOR, request)
+        return int(ioctl(self._listener, _ADD_DESCRIPTOR, request))

@@ -27,7 +27,7 @@ _HANDLERS = {
     ("processes", "Processes"): f"execve execveat {SIGNAL_CALLS} {' '.join(TUNING_CALLS)}",
     ("network", "Network"): "socket bind listen connect sendto sendmsg sendmmsg",
 }
-_COUNTED_CALLS = ("clone", "fork", "vfork", "mmap", "exit_group")
+_COUNTED_CALLS = ("clone", "fork", "vfork", "mmap", "memfd_create", "exit_group")
 
 
 class Dispatcher:

@@ -62,7 +62,9 @@ class Opening:
             self._record(call, place, flags)
         if is_writing and context.limits:
             context.limits.note_written(path)
-        if path == "/proc" or path.startswith("/proc/"):
+        if _truncates_unseen(flags):
+            self._open(call, path, flags, mode)
+        elif path == "/proc" or path.startswith("/proc/"):
             self._open_in_proc(call, place, flags)
         elif context.plan.landlock_allows(path, _rights_for(flags)) and not place.is_redirected:
             call.proceed()
@@ -82,7 +84,7 @@ class Opening:
         is_real = place.exists or flags & os.O_CREAT
         if is_real and not place.descriptor and not self._is_machinery(path, flags):
             context.denied(call, denial, number)
-        if is_hidden or (is_real and context.policy.learning):
+        if is_hidden or _truncates_unseen(flags) or (is_real and context.policy.learning):
             raise fail(number)
         call.proceed()  # Landlock or the view refuses it, with the error that an untrapped call would get.
 
@@ -107,7 +109,8 @@ class Opening:
         """Landlock's rule on /proc/self covers the first process. The others get their own folder from us."""
         is_own = (place.path + "/").startswith("/proc/self/")
         process = procfs.status(call.thread, "Tgid") if is_own else 0
-        if not is_own or process == self._context.program or place.descriptor or flags & WRITING_FLAGS:
+        is_covered = process == self._context.program or "/proc" in self._context.plan.rights
+        if not is_own or is_covered or place.descriptor or flags & WRITING_FLAGS:
             call.proceed()
             return
         # In a namespace the caller's /proc is another one, with its own numbers.
@@ -177,6 +180,11 @@ def _has_writer(fifo: int) -> bool:
     finally:
         os.close(scratch[0])
         os.close(scratch[1])
+
+
+def _truncates_unseen(flags: int) -> bool:
+    """Before ABI 3 Landlock takes this for a read, so the kernel must never continue it."""
+    return flags & (os.O_TRUNC | os.O_WRONLY | os.O_RDWR) == os.O_TRUNC
 
 
 def _rights_for(flags: int) -> int:
