@@ -153,3 +153,14 @@ def test_listeners_hear_of_caught_denials(run):
         print(*[denial.action for denial in heard])
     """
     assert run(code, "python-import=os").output == "call import write env"
+
+
+def test_a_guard_taken_out_of_sys_modules_still_guards(run):
+    code = """
+        import os, sys
+        attempt(os.nice, 0)
+        for name in [name for name in sys.modules if name.startswith("pinfold._guards.")]:
+            del sys.modules[name]
+        print(attempt(os.umask, 0o22), attempt(__import__, "json"), attempt(open, "x", "w"))
+    """
+    assert "ok" not in run(code, "python-import=os, sys").output.split()

@@ -1,5 +1,7 @@
 import pytest
 
+from support.host import require
+
 EVERY_IMPORT = "python-import=*\n"
 
 
@@ -189,3 +191,10 @@ def test_caught_denials_are_reported_but_not_bytecode_caches_or_probes(denials, 
 def test_an_uncaught_error_names_the_limit_behind_it(run, limit, code):
     assert f"the limit is '{limit}'" in run(code, f"expose-rw=out\n{limit}", provider="landlock").stderr
     assert run(code, "expose-rw=out", provider="landlock").returncode == 0
+
+
+def test_an_uncaught_error_about_a_path_out_of_sight_is_explained(run):
+    require("unshare")
+    code = "import os\nos.stat('secret.txt')"
+    assert "to allow it, add: expose-ro=./secret.txt" in run(code, EVERY_IMPORT, provider="unshare").stderr
+    assert run(code, EVERY_IMPORT + "expose-ro=./secret.txt", provider="unshare").returncode == 0

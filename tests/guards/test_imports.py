@@ -92,3 +92,21 @@ def test_tracebacks_and_warnings_through_an_import_are_plain_pythons(project, bo
     project.write("helper.py", body)
     result = project.run("import helper", "python-import=helper, absent, warnings", provider="subprocess")
     assert result.stderr and result.stderr == project.python("main.py").stderr
+
+
+def test_a_librarys_import_hook_does_not_ask_in_the_programs_place(run):
+    code = """
+        from unittest import mock
+        def statement():
+            import json
+        with mock.patch("builtins.__import__", wraps=__import__):
+            print(attempt(statement))
+    """
+    assert run(code, "python-import=unittest").output == "RuleModuleNotFoundError"
+    assert run(code, "python-import=unittest, json").output == "ok"
+
+
+def test_a_command_that_begins_like_a_helper_gains_nothing(project):
+    code = "from multiprocessing.spawn import spawn_main; import json"
+    project.prepare("", provider="subprocess")
+    assert "cannot import 'json'" in project.pinfold("run", "-c", code).stderr

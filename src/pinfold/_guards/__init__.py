@@ -9,7 +9,6 @@ import errno
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from types import ModuleType
-    from typing import Any
 
     from pinfold._session import Session
 
@@ -24,11 +23,6 @@ def install(session: "Session") -> None:
         from pinfold._guards import sockets
 
         sockets.patch(module)
-
-    def name_the_limit(arguments: "tuple[Any, ...]") -> None:
-        error = arguments[2]
-        if isinstance(error, OSError) and (rule := session.policy.rule_for(_LIMIT_BEHIND.get(error.errno or 0, ""))):
-            error.add_note(f"pinfold: the limit is '{rule.text}' ({rule.origin}); raise it to allow more")
 
     ids = iter(range(_IDS_BEFORE_SPEEDING_UP))
 
@@ -45,9 +39,24 @@ def install(session: "Session") -> None:
     files.install(session)
     environment.install(session)
     imports.install(session)
-    hook.on("sys.excepthook", name_the_limit)
+    hook.on("sys.excepthook", lambda arguments: _explain_uncaught(session, arguments[2]))
     hook.on("builtins.id", count_id)
     dynamic_code.install(session)
     hook.install()
     calls.install()  # After the hook, because sys.addaudithook is one of them.
     wrapping.on_load("_socket", guard_sockets)
+
+
+def _explain_uncaught(session: "Session", error: object) -> None:
+    """Add a note to an error that the kernel raised and no guard saw coming."""
+    if not isinstance(error, OSError) or hasattr(error, "denial") or not isinstance(error.errno, int):
+        return
+    if rule := session.policy.rule_for(_LIMIT_BEHIND.get(error.errno, "")):
+        error.add_note(f"pinfold: the limit is '{rule.text}' ({rule.origin}); raise it to allow more")
+    elif session.kernel and error.errno in (errno.ENOENT, errno.EACCES) and isinstance(error.filename, str | bytes):
+        from pinfold._guards.file_reports import sees_all_files
+        from pinfold._guards.files import locate
+
+        if (error.errno == errno.EACCES or not sees_all_files(session)) and (path := locate(error.filename)):
+            if denial := session.files.deny_list(path):
+                error.add_note(str(denial))

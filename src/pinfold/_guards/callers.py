@@ -95,13 +95,11 @@ def outside_guards(frame: "FrameType | None") -> "FrameType | None":
 
 
 def is_guard(frame: "FrameType") -> bool:
-    namespace = frame.f_globals
-    if namespace.get("__package__") != __package__:
+    """Not by sys.modules: a guard that the program took out of it would pass for Pinfold making its own call."""
+    if frame.f_globals.get("__package__") != __package__:
         return False
-    if namespace is globals():
-        return frame.f_code is not _AS_PROGRAM
-    # At exit, sys.modules is emptied while the program's finalizers can still run.
-    return _is_module(namespace) or sys.is_finalizing()
+    code = frame.f_code
+    return code is not _AS_PROGRAM and code.co_filename.startswith((_PACKAGE, "<frozen "))
 
 
 def caller() -> "FrameType | None":

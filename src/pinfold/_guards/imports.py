@@ -23,6 +23,8 @@ if TYPE_CHECKING:
 _IMPORTING_FOR_CALLER = ("importlib", "importlib._bootstrap", "_frozen_importlib", "importlib.util", "pkgutil")
 # How multiprocessing starts its helper interpreters: a library's code, though it runs as `-c`.
 _HELPER_COMMANDS = ("from multiprocessing.", "import sys; from multiprocessing.")
+_HELPER_IMPORTS = ("sys", "multiprocessing.forkserver", "multiprocessing.resource_tracker", "multiprocessing.spawn")
+_MAX_HOOKS = 4
 _NO_GLOBALS: dict[str, object] = {}
 # What pytest adds to each module whose assertions it rewrites, under a name that no source can spell.
 _PYTEST_IMPORTS, _PYTEST_MARK = ("builtins", "_pytest.assertion.rewrite"), "@py_builtins"
@@ -40,8 +42,8 @@ def install(session: "Session") -> None:
 class _ImportGuard:
     def __init__(self, policy: "Policy") -> None:
         self.policy = policy
-        # Library namespaces by module name, to spare their many imports a look at the frame's code.
-        self.libraries: dict[object, object] = {}
+        # Library namespaces by file name, to spare their many imports a closer look.
+        self.libraries: dict[str, object] = {}
 
     def wrap_import(self, original: "Function") -> "Function":
         libraries, get_frame = self.libraries, sys._getframe
@@ -52,11 +54,13 @@ class _ImportGuard:
         ) -> object:
             try:
                 frame = get_frame().f_back
-                if frame is None or libraries.get(frame.f_globals.get("__name__")) is frame.f_globals:
+                if frame is None or libraries.get(frame.f_code.co_filename) is frame.f_globals is globals:
                     return original(name, globals, locals, fromlist, level)
-                if not self.needs_rule(frame) or not isinstance(name, str) or not isinstance(level, int):
-                    return original(name, globals, locals, fromlist, level)
-                if name in _PYTEST_IMPORTS and _PYTEST_MARK in frame.f_code.co_names:
+                if not self.needs_rule(frame):
+                    frame = _behind_hook(frame, globals)
+                    if frame is None or not self.needs_rule(frame):
+                        return original(name, globals, locals, fromlist, level)
+                if not isinstance(name, str) or not isinstance(level, int) or _is_injected(frame, name):
                     return original(name, globals, locals, fromlist, level)
                 if _is_from_c(frame, globals, locals, fromlist):
                     original(name, globals, locals, fromlist, level)
@@ -113,9 +117,9 @@ class _ImportGuard:
         if frame is None:
             return False
         if callers.kind(frame) is callers.PROGRAM:
-            return not _is_helper_command(frame)
-        if frame.f_code.co_filename == frame.f_globals.get("__file__") and not callers.is_guard(frame):
-            self.libraries[frame.f_globals.get("__name__")] = frame.f_globals
+            return True
+        if frame.f_code.co_filename == frame.f_globals.get("__file__"):
+            self.libraries[frame.f_code.co_filename] = frame.f_globals
         return False
 
     def judge(self, module: str, names: "Sequence[object]") -> str:
@@ -170,7 +174,22 @@ def _is_from_c(frame: "FrameType", globals: object, locals: object, fromlist: ob
     )
 
 
-def _is_helper_command(frame: "FrameType") -> bool:
-    if frame.f_back or frame.f_code.co_filename != "<string>":
-        return False
-    return any(word.startswith(_HELPER_COMMANDS) for word in sys.orig_argv)
+def _behind_hook(frame: "FrameType", namespace: object) -> "FrameType | None":
+    """A library may have put its own `__import__` in front of ours. It passes on the globals of who really asks."""
+    outer = frame.f_back if namespace is not frame.f_globals and namespace is not _NO_GLOBALS else None
+    for _ in range(_MAX_HOOKS):
+        if outer is None or outer.f_globals is namespace:
+            return outer
+        outer = outer.f_back
+    return None
+
+
+def _is_injected(frame: "FrameType", name: str) -> bool:
+    """Whether a library wrote this import into what counts as the program's code."""
+    if name in _PYTEST_IMPORTS:
+        return _PYTEST_MARK in frame.f_code.co_names
+    return (
+        name in _HELPER_IMPORTS
+        and frame.f_code.co_filename == "<string>"
+        and any(word.startswith(_HELPER_COMMANDS) for word in sys.orig_argv)
+    )

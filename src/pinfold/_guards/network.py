@@ -22,6 +22,7 @@ _IP = (_socket.AF_INET, _socket.AF_INET6)
 _ANY = {_socket.AF_INET: "0.0.0.0", _socket.AF_INET6: "::"}
 _PROTOCOLS = {_socket.SOCK_STREAM: "tcp", _socket.SOCK_DGRAM: "udp"}
 _TYPE_WITHOUT_FLAGS = 0xF
+_MAX_REMEMBERED = 4096
 # Subclasses such as socket.socket turn these into enums, slowly, or may say what they like.
 _family_of, _type_of = _socket.socket.family.__get__, _socket.socket.type.__get__
 
@@ -31,6 +32,7 @@ class NetworkGuard:
         self.session = session
         self.policy = session.policy
         self.lookups = Lookups(session.policy)
+        self.reachable: set[Endpoint] = set()  # Only with a supervisor, which refuses what has ceased to be.
         self.chosen_ports: set[int] = set()  # Those that the program named in a bind.
         self.listeners: dict[Endpoint, tuple[int, int]] = {}  # With descriptor and inode, to notice a close.
 
@@ -61,8 +63,10 @@ class NetworkGuard:
             # Only the supervisor knows the sockets that the sandbox's other processes have made.
             if not self.session.kernel or self.session.files.deny_write(self._socket_path("connect", address)):
                 self.check_path(sock, address)
-        elif endpoint := self._endpoint(sock, address):
+        elif (endpoint := self._endpoint(sock, address)) and endpoint not in self.reachable:
             denial = self._deny("OUT", endpoint)
+            if not denial and self.session.kernel and len(self.reachable) < _MAX_REMEMBERED:
+                self.reachable.add(endpoint)
             if denial and (denial.rule or not self._is_own(endpoint)):
                 raise RuleSocketConnectionRefusedError(denials.record(denial, _target(endpoint)))
 
@@ -162,7 +166,7 @@ class NetworkGuard:
         path = self._socket_path("connect", address)
         denial = self.session.files.deny_socket(path)
         if denial and not self._is_own(("unix", path, 0)) and (exists(path) or not sees_all_files(self.session)):
-            raise RuleSocketConnectionRefusedError(denials.record(denial))
+            raise RuleSocketConnectionRefusedError(denials.record(denial)) from None
 
     def _socket_path(self, action: str, address: "Any") -> str:
         name = text_of(address if isinstance(address, str) else bytes(address))
