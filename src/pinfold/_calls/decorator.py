@@ -55,7 +55,9 @@ def sandbox(function: Any = None, /, *, policy: PolicyLike | None = None, timeou
     if is_named:
         from pinfold._calls.shipping import sandboxed
 
-        sandboxed.setdefault(name[0], {})[name[1]] = entry
+        entries = sandboxed.setdefault(name[0], {})
+        if name[1] not in entries or entries[name[1]].function is not function:  # The definition's own comes first.
+            entries[name[1]] = entry
     return entry.wrapper
 
 
@@ -67,7 +69,7 @@ class _Sandboxed:
         self._policy = policy
         self._pool: Pool | None = None
         self._call = functools.partial(Call, function, next(_keys), timeout)
-        self.wrapper = functools.wraps(function)(self._make_wrapper())
+        self.wrapper: Callable[..., Any] = functools.wraps(function)(self._make_wrapper())
         self.wrapper.__sandbox__ = self  # type: ignore[attr-defined]
 
     def may_run_under(self, policy: Policy) -> bool:

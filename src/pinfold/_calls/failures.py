@@ -193,7 +193,7 @@ def _loaded_classes() -> dict[tuple[str, str], type]:
     classes: list[type] = [Exception]
     seen = set(classes)
     for cls in classes:
-        subclasses = [subclass for subclass in type.__subclasses__(cls) if subclass not in seen]
+        subclasses: list[type] = [subclass for subclass in type.__subclasses__(cls) if subclass not in seen]
         seen.update(subclasses)
         classes += subclasses
     return {

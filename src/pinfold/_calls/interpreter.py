@@ -271,7 +271,7 @@ def _wait_on_a_new_loop(awaitable: Awaitable[object], until: float) -> object:
     import asyncio
 
     loop = asyncio.new_event_loop()
-    thread = threading.Thread(target=lambda: (loop.run_forever(), loop.close()), name="pinfold", daemon=True)  # type: ignore[func-returns-value]
+    thread = threading.Thread(target=lambda: (loop.run_forever(), loop.close()), name="pinfold", daemon=True)
     thread.start()
     try:
         return _wait_on(loop, awaitable, until)

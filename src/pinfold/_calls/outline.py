@@ -8,6 +8,7 @@ that the function uses, and computes their values for itself, with the sandbox's
 import __future__
 
 import ast
+import copy
 import dis
 import functools
 import logging
@@ -119,7 +120,8 @@ class Outline:
 
     def _compile(self, node: ast.stmt) -> types.CodeType:
         tree = ast.fix_missing_locations(ast.Module([node], []))
-        return compile(tree, self._namespace["__file__"], "exec", self._flags, dont_inherit=True, optimize=0)
+        code: types.CodeType = compile(tree, self._namespace["__file__"], "exec", self._flags, dont_inherit=True)
+        return code
 
     def _flatten(self, tree: ast.Module) -> Iterator[ast.stmt]:
         for top in tree.body:
@@ -134,7 +136,9 @@ class Outline:
                     self._flags |= sum(getattr(__future__, alias.name).compiler_flag for alias in node.names)
                 elif isinstance(node, _Import):
                     for alias in node.names:
-                        yield ast.copy_location(type(node)(**dict(ast.iter_fields(node)) | {"names": [alias]}), node)
+                        single = copy.copy(node)
+                        single.names = [alias]
+                        yield single
                 else:
                     yield node
 
@@ -174,7 +178,8 @@ class Outline:
     def _is_own_object(self, name: str) -> bool:
         """Calls on modules and loggers, such as `uvicorn.run(app)` or `log.addHandler(...)`, are the application's."""
         is_shared = issubclass(type(self._namespace.get(name)), types.ModuleType | logging.Logger)
-        return not is_shared and not all(isinstance(binder.node, _Import) for binder in self._binders.get(name, ()))
+        binders = self._binders.get(name, ())
+        return not is_shared and not (binders and all(isinstance(binder.node, _Import) for binder in binders))
 
     def _changed_by(self, statement: Statement) -> set[str]:
         nodes = list(_run_at_import(statement.node))

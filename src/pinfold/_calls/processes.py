@@ -52,7 +52,6 @@ class Template:
     ) -> None:
         """Returns while the sandbox starts. `host` replaces os.environ as the source of forwarded variables."""
         self.policy = policy
-        self._pid = os.getpid()
         self._lock = threading.Lock()
         self._numbers = itertools.count()
         self._workers: set[int] = set()
@@ -62,23 +61,22 @@ class Template:
         with open(os.devnull, "wb") as nowhere:  # The application's stdout may carry a protocol.
             self.box = Sandbox(
                 policy,
-                "pinfold._calls.template",
-                python_args=("-P", *python_args),
+                python_args=python_args,
                 import_roots=path if verb == "fork" else (),
                 modules=preload,
                 environment=environment,
-                host=host,
+                host_environment=host,
                 learn_file=policy.learn_file if policy.learning else None,
                 stdout=nowhere.fileno(),
             )
         self.channel = Channel(self.box.channel)
-        self._close = weakref.finalize(self, _close_box, self.box, self._pid)
+        self._close = weakref.finalize(self, self.box.close)
         self._close.atexit = False  # Pools end their workers first.
         _templates.add(self)
 
     @property
     def is_open(self) -> bool:
-        return self._close.alive and self._pid == os.getpid()
+        return self._close.alive
 
     @property
     def is_empty(self) -> bool:
@@ -96,9 +94,10 @@ class Template:
                 self.box.wait_started()
                 greet(self.channel, setup)
             except Closed:
-                error = self.explain_death(None)
-                self.close()
-                raise error from None
+                self._lose()
+                if self._limit_reached:
+                    raise limit_error(self._limit_reached) from None
+                raise SandBoxCrashError("the sandbox ended while it was starting; its reason is on stderr") from None
             except BaseException:
                 self.close()
                 raise
@@ -222,7 +221,7 @@ class Worker:
         return not poller.poll(0)
 
     def ask(self, request: protocol.Request, seconds: float | None) -> Message:
-        """Send a request and wait for its final answer, passing on output and log records. Any fault ends the worker."""
+        """Wait for the final answer to a request, passing on output and log records. Any fault ends the worker."""
         until = deadline(seconds)
         with self.faults(seconds):
             self._output.restart()
@@ -330,12 +329,11 @@ def _uncancelled() -> Iterator[None]:
         cancellation.reset(token)
 
 
-def _close_box(box: Sandbox, owner: int) -> None:
-    if os.getpid() == owner:
-        box.close()
-
-
 @atexit.register
 def _close_all() -> None:
     for template in list(_templates):
         template.close()
+
+
+# In a forked copy of the application this only lets go of the sandboxes, which stay the parent's.
+os.register_at_fork(after_in_child=_close_all)

@@ -26,8 +26,6 @@ def define(header: Header, statements: list[tuple[bytes, Lines]], refused: set[s
     if name not in sys.modules or (name == "__main__" and name not in _executed):
         _create_module(header)
     namespace = vars(sys.modules[name])
-    if name not in _executed:  # The policy allowed a real import, and it has happened.
-        return namespace
     _left_out.update(left_out)
 
     def mark(qualname: str) -> Callable[[Any], object]:
@@ -39,10 +37,11 @@ def define(header: Header, statements: list[tuple[bytes, Lines]], refused: set[s
 
     namespace["__sandboxed__"] = mark
     for code, lines in statements:
-        if code not in _executed[name]:
+        executed = _executed.get(name)  # None once the policy has allowed a real import, and it has happened.
+        if executed is not None and code not in executed:
             _remember(header["__file__"], lines)
             exec(marshal.loads(code), namespace)
-            _executed[name].add(code)
+            executed.add(code)
     return namespace
 
 

@@ -67,11 +67,12 @@ def encode_result(kind: int, value: object, *, records: bool = False) -> Parts:
 
 def serve(channel: int, stdout: int, stderr: int) -> None:
     os.set_inheritable(channel, False)
-    for descriptor, number, stream in ((stdout, 1, sys.stdout), (stderr, 2, sys.stderr)):
+    for descriptor, number, name in ((stdout, 1, "stdout"), (stderr, 2, "stderr")):
         os.dup2(descriptor, number)
         os.close(descriptor)
-        if isinstance(stream, io.TextIOWrapper):  # Whole lines must not be lost in a crash.
-            stream.reconfigure(encoding="utf-8", errors="backslashreplace", line_buffering=True)
+        file = io.BufferedWriter(io.FileIO(number, "w", closefd=False))
+        stream = io.TextIOWrapper(file, "utf-8", "backslashreplace", line_buffering=True)  # A crash loses no line.
+        vars(sys).update({name: stream, f"__{name}__": stream})
     if "numpy.random" in sys.modules:  # Unlike `random`, it would repeat the template's numbers in every worker.
         sys.modules["numpy.random"].seed()
     with contextlib.suppress(EOFError, ConnectionError):

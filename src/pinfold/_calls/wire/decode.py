@@ -23,7 +23,7 @@ _KEYS_BETWEEN_CHECKS = 32
 _MAX_NESTED_SETS = 2  # Comparing colliding sets of colliding sets of ... could not be stopped.
 
 _Steps = Annotated[list[int], msgspec.Meta(max_length=2 * format.MAX_VALUES + 2)]
-_Atoms = Annotated[list[None | bool | int | float | str], msgspec.Meta(max_length=format.MAX_VALUES + 1)]
+_Atoms = Annotated[list[bool | int | float | str | None], msgspec.Meta(max_length=format.MAX_VALUES + 1)]
 _unpack = msgspec.msgpack.Decoder(tuple[_Steps, _Atoms]).decode
 
 

@@ -99,7 +99,7 @@ def _substitute(hint: Any, chosen: dict[Any, Any]) -> Any:
     return hint
 
 
-def _resolve(annotation: Any, owner: Any, names: dict[str, Any] | None = None) -> Any:
+def _resolve(annotation: Any, owner: Any, names: collections.abc.Mapping[str, Any] | None = None) -> Any:
     holder = types.SimpleNamespace(__annotations__={"it": annotation})
     namespace = getattr(sys.modules.get(getattr(owner, "__module__", "")), "__dict__", {})
     try:
