@@ -27,7 +27,7 @@ OPERATORS = {
     "Compare": _words("Eq NotEq Lt LtE Gt GtE Is IsNot In NotIn"),
 }
 SYNTAX_GROUPS = {
-    "arith": OPERATORS["BinOp"] | _words("UAdd USub Invert"),
+    "arith": OPERATORS["BinOp"] | OPERATORS["UnaryOp"],
     "compare": OPERATORS["Compare"] | _words("And Or Not"),
     "conditional": _words("If IfExp"),
     "loop": _words("For While Break Continue"),
@@ -61,7 +61,7 @@ SEALED = _words("""
     __globals__ __code__ __closure__ __builtins__ __traceback__ __getattribute__ __subclasses__ __reduce__
     __reduce_ex__ __getstate__ __setstate__ __loader__ __spec__ __prepare__ __build_class__ __annotate__
     __annotate_func__ __wrapped__ __func__ __objclass__ __thisclass__ __self_class__ __base__ __bases__ __mro__
-    __classcell__ __classdict__ __classdictcell__ __dataclass_fields__ __forward_code__
+    __import__ __classcell__ __classdict__ __classdictcell__ __dataclass_fields__ __forward_code__
     gi_frame gi_code gi_yieldfrom cr_frame cr_code cr_await cr_origin ag_frame ag_code ag_await tb_frame tb_next
     f_back f_builtins f_code f_globals f_locals f_trace f_generator cell_contents
 """)
@@ -94,7 +94,7 @@ PRESETS: "dict[str, dict[str, Iterable[str]]]" = {
             divmod enumerate filter float format frozenset getattr hasattr hash hex id int isinstance issubclass iter
             len list map max min next object oct ord pow print property range repr reversed round set setattr slice
             sorted staticmethod str sum super tuple type vars zip Ellipsis NotImplemented *Error *Warning *Exception
-            *ExceptionGroup GeneratorExit KeyboardInterrupt StopAsyncIteration StopIteration
+            *ExceptionGroup GeneratorExit StopAsyncIteration StopIteration
         """),
         "eval-attribute": ATTRIBUTE_GROUPS,
         "eval-import": _words("""
@@ -113,7 +113,7 @@ LIMITS = {
     "eval-max-depth": 20,
     "eval-max-nodes": 5_000,
 }
-_AGENT_LIMITS = {
+AGENT_LIMITS = {
     "eval-timeout": 10,
     "eval-max-iterations": 20_000_000,
     "eval-max-call-depth": 900,
@@ -174,7 +174,11 @@ def check_eval_value(key: str, item: str) -> "str | None":
 def _expand(key: str, names: "Iterable[str]", *, denying: bool = False) -> "set[str]":
     if key != "eval-syntax":
         return {name.lower() if "-" in name else name for name in names}
-    nodes = {node for name in names for node in ({name} if name in _NODES else SYNTAX_GROUPS[name.lower()])}
+    nodes = {
+        node
+        for name in names
+        for node in ({name} if name in _NODES - {"comprehension"} else SYNTAX_GROUPS[name.lower()])
+    }
     for carrier, operators in OPERATORS.items():
         if carrier in nodes and (denying or not operators & nodes):
             nodes |= operators
@@ -195,7 +199,7 @@ class EvalRules:
         preset = self._choice("eval-preset", "")
         self.namespace = self._choice("eval-namespace", "adaptive")
         self.isolation = self._choice("eval-isolation", "none")
-        self.limits: dict[str, float] = dict(_AGENT_LIMITS if preset == "agent" else LIMITS)
+        self.limits: dict[str, float] = dict(AGENT_LIMITS if preset == "agent" else LIMITS)
         for key, rule in self._single.items():
             if key in LIMITS and rule.number is not None:
                 self.limits[key] = rule.number
@@ -251,7 +255,7 @@ class EvalRules:
             return None
         if key != "eval-syntax":
             return Denial("eval", name, f"no {key} rule allows it", self.line(key, name))
-        group = next((group for group, nodes in SYNTAX_GROUPS.items() if name in nodes), None)
+        group = next((group for group, nodes in reversed(SYNTAX_GROUPS.items()) if name in nodes), None)
         if group is None:
             return Denial("eval", name, "this syntax is unknown to the eval layer")
         return Denial("eval", name, "no eval-syntax rule allows it", self.line(key, group))

@@ -1,0 +1,128 @@
+"""Making classes: `class`, `type(name, bases, members)`, and stand-ins for classes that must not be used directly."""
+
+import abc
+import builtins
+import types
+import typing
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, Any
+
+from pinfold._evaluate.budget import allocate
+from pinfold._evaluate.lazy import Range
+from pinfold._evaluate.ownership import ADOPTER, Adopter, adopt, is_own
+from pinfold._evaluate.reports import refusal
+from pinfold._policy.eval_rules import is_magic
+
+if TYPE_CHECKING:
+    from pinfold._evaluate.language import Language
+
+# Attributes of these objects are looked up on some other object, which would escape being judged.
+FORWARDERS: tuple[type, ...] = (types.GenericAlias, types.MethodType, vars(typing)["_BaseGenericAlias"])
+_UNSAFE_BASES = (type, super, types.ModuleType, *FORWARDERS)
+# A metaclass sees a class's members and annotations, and may evaluate them, so only these are run.
+METACLASSES: set[type] = {
+    type,
+    abc.ABCMeta,
+    type(typing.Protocol),
+    *(vars(typing)[name] for name in ("NamedTupleMeta", "_TypedDictMeta", "_AnyMeta")),
+}
+
+_real_classes: dict[type, type] = {}
+STAND_INS: dict[type, type] = {range: Range}
+
+
+class _StandIn(abc.ABCMeta):
+    def __instancecheck__(cls, instance: object) -> bool:
+        return cls.__subclasscheck__(type(instance))
+
+    def __subclasscheck__(cls, subclass: type) -> bool:
+        return type.__subclasscheck__(_real_classes.get(cls, cls), subclass)
+
+
+METACLASSES.add(_StandIn)
+
+
+class _Metaclass(type):
+    """The type of the stand-ins for `type` and `ABCMeta`."""
+
+
+def checked_class(real: Any, check: Callable[..., int]) -> type:
+    """Return a stand-in that makes real instances, once `check` has priced the arguments."""
+
+    def __new__(cls: type, *args: Any, **kwargs: Any) -> Any:
+        size = check(*args, **kwargs)
+        return allocate(size, real, *args, **kwargs) if cls is stand_in else real.__new__(cls, *args, **kwargs)
+
+    stand_in = _StandIn(real.__name__, (real,), {"__new__": __new__, "__module__": real.__module__, "__slots__": ()})
+    _real_classes[stand_in] = real
+    STAND_INS[real] = stand_in
+    return stand_in
+
+
+def check_bases(bases: tuple[Any, ...], metaclass: Any = type) -> None:
+    # An object of the source's could give one `__mro_entries__` to this check and another to Python.
+    if any(is_own(base) and not issubclass(type(base), type) for base in bases):
+        raise TypeError("bases must be types")
+    resolved = types.resolve_bases(bases)
+    for base in resolved:
+        if not issubclass(type(base), type):
+            raise TypeError("bases must be types")
+        if issubclass(base, _UNSAFE_BASES) or isinstance(base, _Metaclass):
+            raise refusal(base.__name__, "evaluated source may not subclass it")
+    for each in (metaclass, *map(type, resolved)):
+        if not any(each is known for known in METACLASSES):
+            raise refusal(getattr(each, "__name__", "metaclass"), "this metaclass is not known to be safe")
+
+
+class ClassMaker:
+    """The builtins `type` and `__build_class__` of one language."""
+
+    def __init__(self, language: "Language") -> None:
+        self._language = language
+        self.type = self._metaclass(type)
+        self.abstract = self._metaclass(abc.ABCMeta)
+
+    def check_members(self, names: Iterable[Any]) -> None:
+        for name in names:
+            if type(name) is not str:
+                raise TypeError("the names of a class's members must be strings")
+            if is_magic(name):
+                self._language.require("eval-magic", name)
+
+    def visible(self, cls: type) -> Any:
+        """The class as the source may hold it."""
+        if issubclass(cls, type):
+            return self.abstract if cls is abc.ABCMeta else self.type
+        return STAND_INS.get(cls, cls)
+
+    def build(self, body: Any, name: str, /, *bases: Any, **keywords: Any) -> Any:
+        chosen = keywords.pop("metaclass", self.type)
+        if chosen is not self.type:
+            keywords["metaclass"] = abc.ABCMeta if chosen is self.abstract else chosen
+        check_bases(bases, keywords.get("metaclass", type))
+        return adopt(builtins.__build_class__(body, name, *bases, **keywords))
+
+    def _metaclass(self, real: type) -> Any:
+        maker = self
+
+        class Meta(_Metaclass):
+            def __instancecheck__(cls, instance: object) -> bool:
+                return issubclass(type(instance), real)
+
+            def __subclasscheck__(cls, subclass: type) -> bool:
+                return subclass is cls or issubclass(subclass, real)
+
+            def __getitem__(cls, item: Any) -> Any:
+                return types.GenericAlias(cls, item)
+
+            def __call__(cls, *args: Any, **keywords: Any) -> Any:
+                if len(args) == 1 and not keywords:
+                    return maker.visible(type(args[0]))
+                if len(args) != 3 or type(args[1]) is not tuple or not isinstance(args[2], dict):
+                    raise TypeError("type() takes 1 argument, or a name, a tuple of bases and a dict")
+                members = dict(args[2])
+                maker.check_members(members)
+                check_bases(args[1])
+                return adopt(real(args[0], args[1], {ADOPTER: Adopter(), **members}, **keywords))
+
+        return Meta(real.__name__, (), {"__module__": real.__module__})
