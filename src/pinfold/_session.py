@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 VARIABLE = "PINFOLD_SESSION"
 
-# Taken before the guards wrap anything, and `FileIO`-free so that a report raises one audit event at most.
+# Taken before the guards wrap anything.
 _open, _write, _close = os.open, os.write, os.close
 _current: "Session | None" = None
 
@@ -48,15 +48,21 @@ class Session:
     def own_listeners(self) -> set[tuple[str, str, int]]:
         try:
             with open(self.directory + "/listeners", "rb") as file:
-                rows = [line.decode().split() for line in file]
+                return set(marshal.loads(file.read()))
         except OSError:
             return set()
-        return {(protocol, address, int(port)) for protocol, address, port in rows}
 
     def save(self) -> None:
         files = self.files.to_data(_file_rules(self.policy))
         with open(self.directory + "/session", "wb") as file:
             file.write(marshal.dumps((self.policy.to_data(), files, self.provider, self.watched)))
+
+
+def save_listeners(directory: str, listeners: set[tuple[str, str, int]]) -> None:
+    with open(directory + "/listeners.new", "wb") as file:
+        os.fchmod(file.fileno(), 0o600)
+        file.write(marshal.dumps(listeners))
+    os.replace(directory + "/listeners.new", directory + "/listeners")
 
 
 def join(directory: str) -> Session:

@@ -5,7 +5,7 @@ import site
 import sys
 
 from pinfold import _bootstrap, _session
-from pinfold._host.placing import Program
+from pinfold._host.placing import PACKAGE, Program
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -64,6 +64,15 @@ def environment(job: "Job", forwarded: dict[str, str], files: "FileRules", run_f
     if programs and os.path.exists("/etc/gitconfig") and files.deny_read("/etc/gitconfig"):
         variables["GIT_CONFIG_NOSYSTEM"] = "1"  # git stops at a configuration that it can see but not read.
     return variables
+
+
+def compile_own_bytecode() -> None:
+    """Nothing inside may write it. Without it, as after uv or an editable install, every start would compile anew."""
+    cached = f"{_bootstrap.BOOT_DIRECTORY}/__pycache__/sitecustomize.{sys.implementation.cache_tag}.pyc"
+    if not (sys.dont_write_bytecode or sys.pycache_prefix or os.path.exists(cached)) and os.access(PACKAGE, os.W_OK):
+        import compileall
+
+        compileall.compile_dir(PACKAGE, quiet=2)
 
 
 def command(job: "Job", run_folder: str) -> list[str]:

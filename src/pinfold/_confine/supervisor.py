@@ -53,6 +53,7 @@ class _Supervisor:
     def __init__(self, job: Job, run_folder: str, blocked_signals: list[int]) -> None:
         self._job = job
         self._launcher = os.getppid()
+        preparation.compile_own_bytecode()
         forwarded = preparation.forwarded_variables(job)
         program = preparation.program_of(job, forwarded)
         files = place(job.policy, program, run_folder)

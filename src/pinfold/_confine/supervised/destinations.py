@@ -1,7 +1,6 @@
 """Decides on internet addresses: asks the policy, with the names that stand for an address now."""
 
 import errno
-import os
 
 from pinfold._confine.supervised import attempt
 from pinfold._confine.supervised.names import Names, hosts_file_names, name_servers
@@ -68,16 +67,10 @@ class Destinations:
         self._record(call, "listen", protocol, address.host, address.port)
 
     def add_own(self, name: str, protocol: str, address: "Address", takes_ipv4: bool) -> None:
-        """The program may connect to its own listeners. The Python layer reads them from a file."""
-        held = self._sockets.still_held([each for listeners in self._own.values() for each in listeners])
+        """The program may connect to its own listeners."""
+        held = self._sockets.announce(name, (protocol, address.host, address.port))
         self._own = {key: listeners for key, listeners in self._own.items() if held & listeners.keys()}
         self._own.setdefault((protocol, address.port), {})[name] = (address.host, takes_ipv4)
-        rows = [f"{kind} {host} {port}\n" for (kind, port), each in self._own.items() for host, _ in each.values()]
-        path = self._context.folder + "/listeners"
-        with open(os.open(path + ".new", os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as file:
-            os.fchmod(file.fileno(), 0o600)
-            file.write("".join(rows).encode())
-        os.replace(path + ".new", path)
 
     def _is_own(self, protocol: str, address: "Address") -> bool:
         def reaches(host: str, takes_ipv4: bool) -> bool:

@@ -14,6 +14,7 @@ import resource
 from pinfold._kernel import procfs
 from pinfold._kernel.notify import Call, fail, signed
 from pinfold._kernel.raw import syscall
+from pinfold._session import save_listeners
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -54,6 +55,7 @@ class Sockets:
         self._context = context
         self._twins: dict[str, _socket.socket] = {}
         self._holders: dict[str, tuple[int, int]] = {}  # Where each socket that matters to us was seen last.
+        self._announced: dict[str, tuple[str, str, int]] = {}
         self._sweep_is_due = False
         self._has_thread_pidfds = True
         _signal.signal(_signal.SIGALRM, lambda number, frame: None)
@@ -125,6 +127,13 @@ class Sockets:
         """Returns a name for `still_held`."""
         self._holders[name_of(sock)] = (call.thread, signed(call.arguments[0]))
         return name_of(sock)
+
+    def announce(self, name: str, listener: tuple[str, str, int]) -> set[str]:
+        """Tells the Python layer of one more listener of the program's own. Returns the names of all that remain."""
+        self._announced[name] = listener
+        self._announced = {each: self._announced[each] for each in self.still_held(list(self._announced))}
+        save_listeners(self._context.folder, set(self._announced.values()))
+        return set(self._announced)
 
     def still_held(self, names: list[str]) -> set[str]:
         lost = {name for name in names if procfs.descriptor_name(*self._holders.get(name, (0, 0))) != name}

@@ -70,9 +70,9 @@ class Unix:
         finally:
             os.chdir(context.files.directory if os.path.isdir(context.files.directory) else "/")
             os.close(parent)
-        held = self._sockets.still_held(list(self._own.values()))
-        self._own = {file: own for file, own in self._own.items() if own in held}
-        self._own[facts.st_dev, facts.st_ino] = self._sockets.follow(call, sock)
+        own = self._own[facts.st_dev, facts.st_ino] = self._sockets.follow(call, sock)
+        held = self._sockets.announce(own, ("unix", place.path, 0))
+        self._own = {file: each for file, each in self._own.items() if each in held}
         context.allowed(call, "write", place.path, "create")
 
     def _path(self, call: Call, action: str, name: bytes) -> str:
