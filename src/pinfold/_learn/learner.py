@@ -32,6 +32,7 @@ class Learner:
         if not os.access(folder, os.R_OK | os.W_OK) or (exists and not os.access(self._path, os.W_OK)):
             raise SandBoxError(f"cannot learn into {self._shown!r}: it or its folder is not writable")
         self._current_policy()
+        _say(f"learning into '{self._shown}': everything is allowed except what DENY, ignore and unenv rules forbid")
 
     def observe(self, event: Event) -> None:
         self._seen.add(event)

@@ -30,8 +30,14 @@ class Needs:
         self._seen = seen
         self._pending: list[Rule] = []
         self._own_folders = [grant.path for grant in run_files.grants if grant.purpose == "Pinfold's run folder"]
-        self._scripts = [grant.path for grant in run_files.grants if grant.purpose == "the program"]
-        self._roots = [os.path.dirname(script) for script in self._scripts] or [policy.directory]
+        scripts = [grant.path for grant in run_files.grants if grant.purpose == "the program"]
+        self._sources = scripts + [
+            grant.path
+            for grant in run_files.grants
+            if grant.purpose == "sources of allowed modules" and grant.access == "read"
+        ]
+        self._python_path = [resolve(entry) for entry in os.environ.get("PYTHONPATH", "").split(":") if entry]
+        self._roots = [*(map(os.path.dirname, scripts) if scripts else [policy.directory]), *self._python_path]
         # Each step sees what the earlier ones allow: an import grants sources, and a program grants its calls.
         for step in (self._imports, self._local_modules, self._programs, self._calls, self._files, self._network):
             step()
@@ -57,7 +63,7 @@ class Needs:
             self._pending = []
 
     def _placed(self) -> FileRules:
-        return file_rules(self.policy, Program(sources=self._scripts, import_roots=self._roots))
+        return file_rules(self.policy, Program(sources=self._sources, import_roots=self._roots))
 
     def _is_runs_own(self, path: str) -> bool:
         return any(is_within(path, folder) for folder in self._own_folders)
@@ -78,7 +84,7 @@ class Needs:
         for path, access in files_read(self._seen, self._placed()).items():
             for root in self._roots if path.endswith(SUFFIXES) else ():
                 name = path.removeprefix(root + "/").partition("/")[0].partition(".")[0]
-                if root in searched and os.path.dirname(path) in searched and name.isidentifier():
+                if is_within(path, root) and os.path.dirname(path) in searched and name.isidentifier():
                     wanted.setdefault(name, access.who)
         for module, who in sorted(wanted.items()):
             if not self.policy.import_rule(module):
@@ -87,8 +93,6 @@ class Needs:
     def _programs(self) -> None:
         files = self._placed()
         started = {path: access for path, access in self._seen.made("exec").items() if os.path.isfile(path)}
-        # So that the next run, too, is told that the program is missing, not that it is forbidden.
-        absent = {name: access for name, access in self._seen.attempted("exec").items() if "missing" in access.details}
         if self.policy.allows_system_programs:
             if not any(map(files.deny_exec, started)):
                 return
@@ -97,9 +101,7 @@ class Needs:
         implied = {resolve(path) for program in started for path in programs.interpreters(program)}
         for path, access in sorted(started.items()):
             if path not in implied:
-                self._add("exec", _program_name(path) or self._portable(path), access.who)
-        for name, access in list(absent.items())[:1] if not started and not self.policy.rules_for("exec") else ():
-            self._add("exec", self._portable(name) if name.startswith("/") else quote(name), access.who)
+                self._add("exec", _program_name(path, access) or self._portable(path), access.who)
 
     def _calls(self) -> None:
         for name, access in sorted(self._seen.made("call").items()):
@@ -165,10 +167,12 @@ class Needs:
         for rule, who in self.lines:
             if rule.key.startswith("expose-") and rule.text.partition("=")[2].lstrip('"').startswith("~/"):
                 wanted.setdefault("HOME", who)
+        if any(is_within(path, root) for root in self._python_path for path in self._seen.made("read")):
+            wanted.setdefault("PYTHONPATH", "the import system")
         for name, who in sorted(wanted.items()):
             denial = self.policy.deny_env(name)
-            if name in os.environ and name not in _OWN_VARIABLES and denial and not denial.rule:
-                self._add("env", f"{name}=${{{name}}}", who)
+            if name in os.environ and name not in _OWN_VARIABLES and denial and denial.suggestion:
+                self._add("env", denial.suggestion.removeprefix("env="), who)
 
     def _eval(self) -> None:
         wanted: dict[object, tuple[Rule, str]] = {}
@@ -203,12 +207,12 @@ class Needs:
                 self.lines.append((rule, who))
 
 
-def _program_name(path: str) -> str | None:
+def _program_name(path: str, access: Access) -> str | None:
     """A bare name that finds this program here, and so is likely to find it on another host."""
     if path == resolve(sys.executable):
         return "python"
-    for name in ("sh", os.path.basename(path)):
-        if path in map(resolve, programs.find(name)):
+    for name in map(os.path.basename, (*access.kernel_details, "sh", path)):
+        if name and path in map(resolve, programs.find(name)):
             return quote(name)
     return None
 

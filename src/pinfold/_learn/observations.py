@@ -4,7 +4,8 @@ from pinfold._errors import printable
 from pinfold._events import Event
 
 MAX_ACCESSES = 500_000
-_KERNEL_ACTIONS = ("read", "list", "write", "exec", "socket", "connect", "listen", "lookup")
+# Not listings: the kernel layer leaves out those of import roots, whoever makes them.
+_KERNEL_ACTIONS = ("read", "write", "exec", "socket", "connect", "listen", "lookup")
 
 
 class Access:

@@ -1,0 +1,102 @@
+import json
+from pathlib import Path
+
+import pytest
+
+from pinfold import Denial, Policy, SandBoxError
+from pinfold._events import Event
+from pinfold._learn import AuditLog, audit
+
+ATTEMPTS = """
+    import os, sqlite3
+    def attempt(action, *arguments):
+        try:
+            action(*arguments)
+        except Exception:
+            print("refused")
+"""
+
+
+def records(path):
+    return [json.loads(line) for line in Path(path).read_text().splitlines()]
+
+
+def run(project, code, policy="", **keywords):
+    policy = f"python-import=os, sqlite3\n{policy}"
+    result = project.run(ATTEMPTS + "    " + code, policy, options=["--audit-log", "log"], **keywords)
+    return result.output.split(), records(project / "log")
+
+
+def test_each_caught_denial_is_one_line(project, any_provider):
+    code = (
+        "attempt(open, 'new', 'w'), attempt(open, 'new', 'w'), attempt(__import__, 'json'), attempt(open, os.devnull)"
+    )
+    output, found = run(project, code, provider=any_provider)
+    assert output == ["refused"] * 3
+    assert [(record["action"], record["suggestion"]) for record in found] == [
+        *[("write", "expose-rw=./new")] * 2,
+        ("import", "python-import=json"),
+    ]
+    assert set(found[0]) == {"time", "action", "target", "reason", "suggestion", "rule", "origin", "who", "layer"}
+    assert found[0]["who"].startswith("main.py:")
+
+
+def test_native_denials_are_logged(project, provider):
+    project.write("private.db")
+    output, found = run(
+        project, "attempt(sqlite3.connect(':memory:').execute, \"ATTACH 'private.db' AS p\")", provider=provider
+    )
+    assert output == ["refused"]
+    assert ("kernel", str(project / "private.db")) in [(record["layer"], record["target"]) for record in found]
+
+
+def test_the_sandbox_cannot_alter_the_log(project, provider):
+    project.write("log", '{"action": "earlier"}\n')
+    code = "[attempt(*call) for call in [(open, 'log', 'w'), (os.remove, 'log'), (os.rename, 'log', 'x'), (os.link, 'log', 'y'), (open, 'free', 'w')]]"  # noqa: E501
+    output, found = run(project, code, "expose-rw=.\npy-sandbox=false", provider=provider)
+    assert output == ["refused"] * 4
+    assert [record["action"] for record in found] == ["earlier", *["write"] * 4]
+
+
+@pytest.mark.kernel
+def test_no_secret_value_appears(project):
+    secrets = {"API_TOKEN": "Stand-In, 1", "ODDLY_NAMED": "stand-in-2"}
+    code = "[attempt(open, os.environ[name], 'w') for name in ('API_TOKEN', 'ODDLY_NAMED', 'FIXED')]"
+    policy = "env=API_TOKEN=${API_TOKEN}\nenv=ODDLY_NAMED=${ODDLY_NAMED}\nenv=FIXED=stand-in-3"
+    _, found = run(project, code, policy, env=secrets)
+    assert [record["target"] for record in found] == ["${API_TOKEN}", "${ODDLY_NAMED}", "${FIXED}"]
+    assert "stand-in" not in (project / "log").read_text().lower()
+
+
+@pytest.mark.parametrize("distinct", [False, True])
+def test_a_flood_is_cut_and_counted(tmp_path, monkeypatch, distinct):
+    monkeypatch.setattr(audit, "MAX_BYTES", 20_000)
+    log = AuditLog(tmp_path / "log", Policy.parse(""))
+    for index in range(1000):
+        log.observe(Event("read", "", denial=Denial("read", f"\n\udcff{index * distinct}", "no")))
+    log.observe(Event("read", "", denial=Denial("read", "late", "no")))
+    log.observe(Event("limit", "", denial=Denial("limit", "limit-time", "no"), layer="kernel"))
+    log.close(True)
+    *kept, last = records(tmp_path / "log")
+    assert (tmp_path / "log").stat().st_size < 21_000
+    assert len(kept) + last["count"] == 1002
+    assert kept[-1]["action"] == "limit"
+    assert (kept[-2]["target"] == "late") is not distinct
+
+
+def test_a_bad_path_stops_the_start(tmp_path):
+    (tmp_path / "policy").write_text("")
+    (tmp_path / "link").symlink_to("victim")
+    for name, cause in (("no/such", "No such file"), ("policy", "is a policy file"), ("link", "symbolic link")):
+        with pytest.raises(SandBoxError, match=cause):
+            AuditLog(tmp_path / name, Policy.load(tmp_path / "policy"))
+    assert not (tmp_path / "victim").exists()
+
+
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs /dev/full")
+def test_a_full_disk_is_reported_once(capsys):
+    log = AuditLog("/dev/full", Policy.parse(""))
+    for _ in range(2):
+        log.observe(Event("read", "", denial=Denial("read", "a", "no")))
+    log.close(True)
+    assert capsys.readouterr().err.count("No space left") == 1

@@ -1,0 +1,98 @@
+"""Real programs run right under the policy that they learned, unedited, after their folder has moved."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+
+from support.host import cannot_run
+from support.servers import WebServer
+
+pytestmark = pytest.mark.kernel
+
+WORKLOADS = Path(__file__).parents[1] / "programs/workloads"
+PROGRAMS = sorted([*WORKLOADS.glob("*.py"), *Path(__file__).with_name("programs").glob("*.py")])
+MOST_RULES = 10
+
+
+def rules(project):
+    lines = (project / ".py-sandboxes").read_text().splitlines()
+    return [line.partition("  # ")[0].strip() for line in lines if line and not line.startswith("#")]
+
+
+def move(project):
+    project.folder = project.folder.rename(project.folder.with_name("moved"))
+
+
+def run(project, *arguments):
+    """With an empty out/, and a server on a port of its own each time."""
+    shutil.rmtree(project / "out", ignore_errors=True)
+    (project / "out").mkdir()
+    with WebServer(WORKLOADS / "data") as server:
+        output = project.pinfold(*arguments, env={"SERVER_PORT": str(server.port)}).output
+    return output, sorted(str(path.relative_to(project.folder)) for path in (project / "out").rglob("*"))
+
+
+@pytest.mark.parametrize("program", PROGRAMS, ids=lambda path: path.stem)
+def test_a_program_replays(project, program):
+    if program.stem == "subprocess_tools" and not shutil.which("git"):
+        cannot_run("git is not installed")
+    shutil.copytree(WORKLOADS / "data", project / "data")
+    shutil.copy(program, project.folder)
+    project.write("private.txt")
+    learned = run(project, "learn", program.name)
+    assert len(rules(project)) <= MOST_RULES
+    assert str(project.root) not in (project / ".py-sandboxes").read_text()
+    move(project)
+    assert run(project, "run", program.name) == learned
+    assert project.pinfold("explain", "read", "private.txt").returncode == 1
+
+
+def test_pytest_replays(project, provider):
+    project.write("pyproject.toml", '[tool.pytest.ini_options]\npythonpath = ["."]\n')
+    project.write("shop/__init__.py", "import json\n\ndef total(text): return sum(json.loads(text))\n")
+    project.write("tests/conftest.py", "import pytest\n\n@pytest.fixture\ndef text(): return '[1, 2]'\n")
+    project.write(
+        "tests/test_shop.py",
+        """
+        from shop import total
+
+        def test_total(text, tmp_path, capfd):
+            (tmp_path / "prices").write_text(text)
+            assert total((tmp_path / "prices").read_text()) == 3
+        """,
+    )
+    project.environment["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
+    assert "1 passed" in project.pinfold("learn", f"--os-sandbox={provider}", "-m", "pytest", "-q").output
+    assert "expose-rw=." not in rules(project)
+    move(project)
+    replay = project.pinfold("run", f"--os-sandbox={provider}", "-m", "pytest", "-q").output
+    assert "1 passed" in replay and "warning" not in replay
+
+
+def test_local_modules_are_granted_by_name(project, any_provider):
+    project.write("helper.py", "import math\nvalue = math.floor(1.5)")
+    project.write("plugin/__init__.py", "value = 2")
+    project.write("lib/extra.py", "value = 3")
+    project.write("../path/elsewhere.py", "value = 4")
+    project.write(
+        "main.py",
+        """
+        import pkgutil, sys, helper, elsewhere
+        sys.path.append("lib")
+        import extra
+        print(helper.value, pkgutil.resolve_name("plugin:value"), extra.value, elsewhere.value)
+    """,
+    )
+    project.environment["PYTHONPATH"] = str(project.root / "path")
+    project.python("main.py")  # Leaves bytecode, which the learning run reads in place of the sources.
+    assert project.pinfold("learn", f"--os-sandbox={any_provider}", "main.py").output == "1 2 3 4"
+    assert rules(project) == [
+        "env=PYTHONPATH=${PYTHONPATH}",
+        "expose-ro=./lib",
+        "python-import=elsewhere, extra, helper, math, pkgutil, sys, plugin",
+    ]
+    move(project)
+    for cache in list(project.root.rglob("__pycache__")):
+        shutil.rmtree(cache)
+    assert project.pinfold("run", f"--os-sandbox={any_provider}", "main.py").output == "1 2 3 4"
