@@ -16,6 +16,7 @@ LISTENER = b"L"  # With the seccomp listener attached.
 FAILED = b"F"  # With the reason.
 NO_NAMESPACES = b"N"  # With the reason. Nothing has run, so another provider may be tried.
 STATUS = b"S"  # From process 1, with the program's wait status.
+CLOSED = -1
 
 
 class Recipe:
@@ -78,9 +79,11 @@ def after_bubblewrap(recipe_file: int, channel: int) -> "NoReturn":
     recipe = Recipe([], {}, [])
     with open(recipe_file, "rb") as file:
         vars(recipe).update(marshal.load(file))
+    if recipe.redirections[2] == CLOSED:
+        del recipe.redirections[2]
+        os.dup2(os.open(os.devnull, os.O_RDWR), 2, inheritable=False)
     for descriptor in (channel, *recipe.redirections.values()):
         os.set_inheritable(descriptor, False)
-    os.dup2(recipe.redirections[2], 2)
     be_first_process(recipe, channel)
 
 

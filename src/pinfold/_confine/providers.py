@@ -11,6 +11,7 @@ from pinfold._errors import SandBoxError
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from pinfold._confine.view import View
+    from pinfold._policy.files import FileRules
 
 KERNEL_PROVIDERS = ("landlock", "unshare", "bwrap")
 _WEAKER = "`pinfold doctor` says more, and os-sandbox=subprocess runs without a kernel boundary"
@@ -76,27 +77,27 @@ def start_in_namespaces(recipe: inside.Recipe, channel: int, view: "View", root:
     return pid
 
 
-def start_in_bubblewrap(recipe: inside.Recipe, channel: int, view: "View") -> int:
-    from pinfold._host import programs
+def start_in_bubblewrap(recipe: inside.Recipe, channel: int, view: "View", files: "FileRules") -> int:
+    from pinfold._host import programs, resolve
     from pinfold._kernel.raw import syscall
 
-    # The system's own copy comes last, and is preferred: a folder on PATH may be writable from inside.
-    found = programs.find("bwrap")
+    # It runs unconfined, so an earlier run must not have been able to plant it.
+    found = [path for path in programs.on_path("bwrap") if files.deny_write(resolve(path)) or path == "/usr/bin/bwrap"]
     if not found:
-        raise SandBoxError("os-sandbox=bwrap needs bubblewrap: install the package, or choose os-sandbox=auto")
+        raise SandBoxError("os-sandbox=bwrap needs bubblewrap on PATH: install the package, or choose os-sandbox=auto")
     pid = os.fork()
     if pid == 0:
         try:
             # bubblewrap's own complaints go to the supervisor, and the program gets the real stream back.
-            recipe.redirections.setdefault(2, os.dup(2))
+            recipe.redirections.setdefault(2, os.dup(2) if os.get_inheritable(2) else inside.CLOSED)
             recipe_file = syscall("memfd_create", b"recipe", 0)
             os.pwrite(recipe_file, marshal.dumps(vars(recipe)), 0)
-            for descriptor in (channel, *recipe.redirections.values()):
+            for descriptor in {channel, *recipe.redirections.values()} - {inside.CLOSED}:
                 os.set_inheritable(descriptor, True)
             os.dup2(channel, 2)
             isolation = "--unshare-user --unshare-pid --unshare-ipc --unshare-net --as-pid-1 --die-with-parent".split()
             code = python_calling("pinfold._confine.inside", f"after_bubblewrap({recipe_file}, {channel})")
-            command = [found[-1], *isolation, *view.bubblewrap_options(), sys.executable, "-IS", "-c", code]
+            command = [found[0], *isolation, *view.bubblewrap_options(), sys.executable, "-IS", "-c", code]
             os.execve(command[0], command, {})
         except BaseException as error:
             inside.give_up(channel, inside.FAILED, f"cannot start bubblewrap: {error}")

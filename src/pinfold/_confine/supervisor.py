@@ -132,7 +132,7 @@ class _Supervisor:
 
                 view = View(context.files, context.folder, context.plan.masks_proc)
             if provider == "bwrap":
-                self._child = providers.start_in_bubblewrap(recipe, far_end.fileno(), view)
+                self._child = providers.start_in_bubblewrap(recipe, far_end.fileno(), view, context.files)
             elif provider == "unshare":
                 try:
                     os.mkdir(context.folder + "/root")

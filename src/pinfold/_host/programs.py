@@ -17,11 +17,14 @@ def find(name: str) -> list[str]:
     """A path as it is; a bare name wherever the host's PATH or the system's folders have it."""
     if "/" in name:
         return [name]
-    folders = [folder for folder in os.environ.get("PATH", "").split(":") if folder.startswith("/")]
-    found = _search(name, folders)[:1] + _search(name, PROGRAM_FOLDERS)
+    found = on_path(name)[:1] + _search(name, PROGRAM_FOLDERS)
     if name in ("python", "python3", f"python3.{sys.version_info.minor}"):
         found.insert(0, sys.executable)
     return list(dict.fromkeys(found))
+
+
+def on_path(name: str) -> list[str]:
+    return _search(name, [folder for folder in os.environ.get("PATH", os.defpath).split(":") if folder[:1] == "/"])
 
 
 def search_path(policy: "Policy") -> str:
