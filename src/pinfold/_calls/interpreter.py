@@ -166,8 +166,9 @@ class _Run:
         except SandBoxError as error:
             result = RunResult(error=error, state_lost=True)
         denials, traceback = result.denials, result.traceback
+        if isinstance(result.error, SandBoxError) and result.error.denial and result.error.denial not in denials:
+            denials = [*denials, result.error.denial]
         if result.error and (self._is_late or result.state_lost):
-            denials = [*denials, *filter(None, [getattr(result.error, "denial", None)])]
             place = traceback.rstrip().removesuffix("KeyboardInterrupt") if self._is_late else ""
             traceback = f"{place}{type(result.error).__name__}: {result.error}"
         stdout, stderr = (

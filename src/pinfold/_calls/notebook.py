@@ -17,7 +17,7 @@ from pinfold._calls.wire.encode import Parts, encode
 from pinfold._calls.wire.format import HEADER, Unsendable
 from pinfold._calls.worker import Pickled, Worker, encode_result, unpickle
 from pinfold._errors import Denial, SandBoxError, SandBoxProtocolError
-from pinfold._guards import denials
+from pinfold._guards import callers, denials
 
 _MAX_DENIALS = 100
 _MAX_REPR = 100_000  # Characters.
@@ -88,7 +88,7 @@ class Notebook:
             raise KeyboardInterrupt
 
     def _note(self, denial: Denial) -> None:
-        if len(self._denials) < _MAX_DENIALS:
+        if len(self._denials) < _MAX_DENIALS and not _is_library_loading():
             self._denials[denial] = None
 
     def _offer(self, names: list[str]) -> None:
@@ -123,6 +123,16 @@ class Notebook:
                 return self._worker.link.receive()
             finally:
                 self._is_interruptible = was_interruptible
+
+
+def _is_library_loading() -> bool:
+    """A library that probes the system as it loads copes with a denial. Listing those would only mislead."""
+    frame: types.FrameType | None = sys._getframe()
+    while frame and (kind := callers.kind(frame)) != callers.PROGRAM:
+        if kind == callers.LIBRARY and frame.f_code.co_name == "<module>":
+            return True
+        frame = frame.f_back
+    return False
 
 
 def _collect_figures(value: object) -> None:

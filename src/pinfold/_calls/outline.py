@@ -179,7 +179,8 @@ class Outline:
         """Calls on modules and loggers, such as `uvicorn.run(app)` or `log.addHandler(...)`, are the application's."""
         is_shared = issubclass(type(self._namespace.get(name)), types.ModuleType | logging.Logger)
         binders = self._binders.get(name, ())
-        return not is_shared and not (binders and all(isinstance(binder.node, _Import) for binder in binders))
+        is_imported = bool(binders) and all(isinstance(binder.node, _Import) for binder in binders)
+        return name in self._namespace and not is_shared and not is_imported
 
     def _changed_by(self, statement: Statement) -> set[str]:
         nodes = list(_run_at_import(statement.node))
@@ -240,6 +241,8 @@ def _changed_names(nodes: list[ast.AST]) -> set[str]:
         match node:
             case ast.Subscript(ctx=ast.Store() | ast.Del()) | ast.Attribute(ctx=ast.Store() | ast.Del()):
                 changed.add(_root(node))
+            case ast.Expr(ast.Call(ast.Attribute(ast.Call(ast.Name())))):
+                pass  # `make().start()` does not change `make`.
             case ast.Expr(ast.Call(ast.Attribute() as method)):
                 changed.add(_root(method))
             case ast.Global(names):

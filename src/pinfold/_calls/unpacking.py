@@ -1,5 +1,6 @@
 """What the application's pickles call inside a worker to rebuild its functions and the parts of its modules."""
 
+import builtins
 import linecache
 import marshal
 import sys
@@ -110,6 +111,7 @@ def namespace_of_library(name: str) -> dict[str, Any]:
 
 def make_function(code: bytes, lines: Lines, namespace: dict[str, Any], cells: tuple[types.CellType, ...]) -> object:
     loaded = marshal.loads(code)
+    namespace.setdefault("__builtins__", builtins)  # C code that imports looks for it there.
     if lines:
         _remember(loaded.co_filename, lines)
     return types.FunctionType(loaded, namespace, closure=cells)
