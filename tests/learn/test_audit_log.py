@@ -55,7 +55,7 @@ def test_the_sandbox_cannot_alter_the_log(project, provider):
     code = "[attempt(*call) for call in [(open, 'log', 'w'), (os.remove, 'log'), (os.rename, 'log', 'x'), (os.link, 'log', 'y'), (open, 'free', 'w')]]"  # noqa: E501
     output, found = run(project, code, "expose-rw=.\npy-sandbox=false", provider=provider)
     assert output == ["refused"] * 4
-    assert [record["action"] for record in found] == ["earlier", *["write"] * 4]
+    assert [record["action"] for record in found if record["action"] != "read"] == ["earlier", *["write"] * 4]
 
 
 @pytest.mark.kernel

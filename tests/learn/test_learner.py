@@ -83,6 +83,12 @@ def test_names_that_change_give_way_to_their_folder():
     assert learned(*events) == [f"expose-rw=./{name}" for name in ("app.db", "app.db-journal", "logs", "state")]
 
 
+def test_the_project_is_opened_only_for_names_that_cannot_be_known():
+    assert learned(kernel("write", os.path.abspath("work.txt"), "create")) == ["expose-rw=./work.txt"]
+    assert learned(kernel("write", os.path.abspath("tmpabcdefgh"), "create")) == ["expose-rw=."]
+    assert "RISKY" in Path("policy").read_text()
+
+
 def test_a_path_in_the_home_folder_brings_home_along():
     assert learned(*touched("read", "~/.toolrc")) == ["env=HOME=${HOME}", "expose-ro=~/.toolrc"]
 

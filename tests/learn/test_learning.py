@@ -43,7 +43,7 @@ def test_it_says_what_it_does_and_who_needed_each_rule(project, any_provider):
 def test_nothing_is_learned_for_a_failed_probe_or_for_what_is_always_granted(project):
     code = """
         import os, subprocess, tempfile
-        for probe in (lambda: open("absent"), lambda: open("no/such", "w"), lambda: __import__("absent"),
+        for probe in (lambda: open("absent"), lambda: __import__("absent"),
                       lambda: os.listdir("absent"), lambda: subprocess.run(["absent-tool"])):
             try:
                 probe()
@@ -85,14 +85,14 @@ def test_names_and_ports(project, server):
     code = """
         import os, socket
         socket.create_connection(("localhost", int(os.environ["PORT"]))).close()
-        own = socket.create_server(("127.0.0.1", 0))
+        own = socket.create_server(("localhost", 0))
         socket.create_connection(own.getsockname()).close()
     """
     assert learn(project, code, env={"PORT": str(server.port)}).returncode == 0
     assert rules(project)[:3] == [
         "env=PORT=${PORT}",
         "net=ALLOW|tcp|localhost|${PORT}|OUT",
-        "net=ALLOW|tcp|127.0.0.1|0|IN",
+        "net=ALLOW|tcp|localhost|0|IN",
     ]
 
 

@@ -40,6 +40,7 @@ def test_a_program_replays(project, program):
     shutil.copytree(WORKLOADS / "data", project / "data")
     shutil.copy(program, project.folder)
     project.write("private.txt")
+    project.environment["SERVER_PORT"] = "1"
     learned = run(project, "learn", program.name)
     assert len(rules(project)) <= MOST_RULES
     assert str(project.root) not in (project / ".py-sandboxes").read_text()
@@ -89,8 +90,7 @@ def test_local_modules_are_granted_by_name(project, any_provider):
     assert project.pinfold("learn", f"--os-sandbox={any_provider}", "main.py").output == "1 2 3 4"
     assert rules(project) == [
         "env=PYTHONPATH=${PYTHONPATH}",
-        "expose-ro=./lib",
-        "python-import=elsewhere, extra, helper, math, pkgutil, sys, plugin",
+        "python-import=elsewhere, extra, helper, math, pkgutil, plugin, sys, lib",
     ]
     move(project)
     for cache in list(project.root.rglob("__pycache__")):

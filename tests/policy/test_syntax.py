@@ -129,6 +129,7 @@ def test_numbers(line, number):
     ("line", "message"),
     [
         ("expose_ro=.", "did you mean 'expose-ro'"),
+        ("expose-r0=.", "did you mean 'expose-ro'"),
         ("expose-ro .", "expected KEY=VALUE"),
         ("expose-ro=", "a value is missing"),
         ("expose-ro=./a, ./b", "one path a line"),

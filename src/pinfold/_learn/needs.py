@@ -80,7 +80,9 @@ class Needs:
     def _local_modules(self) -> None:
         """Those that a library imported, as a server does with "app:app". Naming them is narrower than their folder."""
         wanted: dict[str, str] = {}
-        searched = {path for path, access in self._seen.attempted("list").items() if "import" in access.python_details}
+        listed = self._seen.made("list")
+        # What the program listed for itself is exposed anyway.
+        searched = {path for path, access in listed.items() if access.python_details == ("import",)}
         for path, access in files_read(self._seen, self._placed()).items():
             for root in self._roots if path.endswith(SUFFIXES) else ():
                 name = path.removeprefix(root + "/").partition("/")[0].partition(".")[0]

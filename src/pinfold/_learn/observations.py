@@ -51,7 +51,8 @@ class Observations:
             access.program = access.program or event.who
             access.kernel_details = tuple(dict.fromkeys((*access.kernel_details, event.detail)))[:16]
         else:
-            access.place = access.place or event.who
+            if not access.place or access.python_details == ("import",):  # The program's own access says more.
+                access.place = event.who
             access.python_details = tuple(dict.fromkeys((*access.python_details, event.detail)))[:16]
 
     def attempted(self, action: str) -> dict[str, Access]:

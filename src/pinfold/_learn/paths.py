@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from pinfold._host.sources import SUFFIXES
 from pinfold._learn.observations import Access, Observations
@@ -14,6 +14,8 @@ MANY_IN_PROJECT = 20  # The project's own folder also holds its sources, its his
 
 # Dates, counters and hashes: the next run will use another name.
 _GENERATED = re.compile(r"\d{5}|\d\d[-_:.]\d\d[-_:.]\d\d|(?=[a-f]*\d)[0-9a-f]{12}")
+# A process number, or the letters of `mkstemp` and `tempfile`.
+_MAY_BE_RANDOM = re.compile(r"\d|[a-z][A-Z]|[A-Z]{2}[a-z]|tmp\w{6}|(^|[-_.])[a-z_]{8}(\.|$)")
 _SIDE_FILES = ("-journal", "-wal", "-shm", ".lock", ".tmp", ".temp", ".part", ".new", ".bak", "~")
 _KERNEL_FOLDERS = ("/proc", "/sys", "/dev")
 
@@ -76,19 +78,26 @@ class PathChooser:
         """The paths that the next run will write too: a name made up on the spot gives way to its folder."""
         found: Paths = {}
         parents = {folder for path in written for folder in lineage(path)[1:]}
+        # Such as pytest's cache. It is built under another name only once, which is no reason to open the project.
+        moved_in = any(
+            os.path.dirname(path) == self._files.directory
+            and "mkdir" not in access.python_details
+            and os.path.isdir(path)
+            for path, access in written.items()
+        )
+        scratch = {path for path in written if _is_scratch(path, written)}
         for path, access in written.items():
-            if path in parents and set(access.details) == {"mkdir"} and is_broad(path):
-                continue  # The folders that lead to a writable path may be made anyway.
-            is_scratch = (
-                not os.path.lexists(path)
-                and set(access.details) & {"create", "mkdir"}
-                and not _is_side_file(path, written)
-            )
             folder = os.path.dirname(path)
-            if is_scratch or ("remove" not in access.details and _GENERATED.search(os.path.basename(path))):
-                if self._may_stand_for(folder, writing=True) and (is_scratch or folder != self._files.directory):
+            if not scratch.isdisjoint(lineage(path)[1:]) or (is_broad(path) and path in parents):
+                continue  # The folder above speaks for it, or it only leads to a writable path and may be made anyway.
+            in_project = folder == self._files.directory
+            if path in scratch and in_project and moved_in and "mkdir" in access.details:
+                continue
+            is_dated = "remove" not in access.details and _GENERATED.search(os.path.basename(path))
+            if path in scratch or (is_dated and not in_project):
+                if self._may_stand_for(folder, writing=True):
                     path = folder
-                elif is_scratch and folder not in written:
+                elif path in scratch:
                     self.unmet.setdefault(folder, ("made temporary files in", access))
             if is_broad(path):
                 self.unmet.setdefault(path, ("changed", access))
@@ -98,7 +107,7 @@ class PathChooser:
 
     def _readable(self) -> Paths:
         found = files_read(self._seen, self._files)
-        source_folders = {folder for path in found if path.endswith(SUFFIXES) for folder in lineage(path)[1:]}
+        source_folders = {folder for path in found for folder in _searched_for(path)}
         synced = {os.path.dirname(path) for path in self._seen.made("write")}
         for path, access in self._seen.made("list").items():
             if not path.startswith("/") or source_of(path) != path or not self._files.deny_list(path):
@@ -163,10 +172,25 @@ def _could_exist(path: str) -> bool:
     return os.path.isdir(os.path.dirname(path))
 
 
-def _is_side_file(path: str, written: Paths) -> bool:
-    """Such as the journal of a database: short-lived, but always under the same name."""
-    stems = [path.removesuffix(suffix) for suffix in _SIDE_FILES if path.endswith(suffix)]
-    return any(stem in written for stem in stems) or (bool(stems) and path.endswith(".lock"))
+def _is_scratch(path: str, written: Paths) -> bool:
+    """Made under a name chosen on the spot, and gone again. A lock or a database's journal keeps its name."""
+    access = written[path]
+    if os.path.lexists(path) or {"create", "mkdir"}.isdisjoint(access.details):
+        return False
+    if any(path.removesuffix(end) in written for end in _SIDE_FILES if path.endswith(end)):
+        return False
+    return access.place.endswith("tempfile") or _MAY_BE_RANDOM.search(os.path.basename(path)) is not None
+
+
+def _searched_for(path: str) -> Iterator[str]:
+    """The folders that the import system may have to list in order to find this file."""
+    folder = os.path.dirname(path)
+    if folder.endswith((".dist-info", ".egg-info")):
+        yield os.path.dirname(folder)
+    for above in lineage(folder) if path.endswith(SUFFIXES) else ():
+        yield above
+        if not os.path.basename(above).isidentifier():
+            break
 
 
 def _outside(paths: Paths, covering: Paths) -> Paths:

@@ -151,8 +151,10 @@ def suggest(word: str, choices: "tuple[str, ...] | list[str]", cutoff: float = 0
     """The end of an error message: the nearest valid spelling, if one is near."""
     import difflib
 
-    nearest = difflib.get_close_matches(word[:100], choices, n=1, cutoff=cutoff)
-    return f"; did you mean '{nearest[0]}'?" if nearest else ""
+    near = sorted(difflib.get_close_matches(word[:100], choices, cutoff=cutoff), key=choices.index)
+    # Of equally near spellings the earlier wins, so expose-ro is offered before expose-rw.
+    nearest = max(near, key=lambda choice: difflib.SequenceMatcher(None, choice, word).ratio(), default="")
+    return f"; did you mean '{nearest}'?" if nearest else ""
 
 
 def keyword(word: str, what: str, choices: tuple[str, ...]) -> str:
