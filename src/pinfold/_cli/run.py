@@ -1,5 +1,6 @@
 """`pinfold run`, `pinfold learn` and `python-sb`. No argparse here: it would double the time to start."""
 
+import gc
 import os
 import sys
 
@@ -24,6 +25,7 @@ _PYTHONS_OWN = ("--check-hash-based-pycs", "--version", "--help-env", "--help-xo
 def main(arguments: list[str], *, learn: bool = False, python_sb: bool = False) -> int:
     if os.name != "posix":
         raise SandBoxError(f"programs cannot be confined on {sys.platform}")
+    gc.disable()  # All that start-up makes is kept, so a collection would only take time. The supervisor turns it on.
     options, rules, arguments = _parse(arguments)
     if "help" in options:
         print(_USAGE.format(command="python-sb" if python_sb else "pinfold learn" if learn else "pinfold run"))

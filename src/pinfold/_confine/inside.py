@@ -7,10 +7,15 @@ import _signal
 import errno
 import marshal
 import os
+import stat
+from fcntl import F_GETFL, fcntl
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import Any, NoReturn
+    from collections.abc import Callable
+    from typing import NoReturn
+
+    from pinfold._kernel.landlock import Ruleset
 
 LISTENER = b"L"  # With the seccomp listener attached.
 FAILED = b"F"  # With the reason.
@@ -32,6 +37,7 @@ class Recipe:
         self.abi = 0
         self.rights: dict[str, int] = {}
         self.seccomp_filter = b""
+        self.traps_sends = False
 
 
 def become_program(recipe: Recipe, channel: int) -> "NoReturn":
@@ -108,13 +114,11 @@ def _confine(recipe: Recipe, channel: int) -> None:
     _allow_standard_streams(ruleset)
     raw.drop_privileges()
     ruleset.enforce()
-    _install_filter(recipe.seccomp_filter, channel, held)
+    _install_filter(recipe, channel, held)
 
 
-def _allow_standard_streams(ruleset: "Any") -> None:
+def _allow_standard_streams(ruleset: "Ruleset") -> None:
     """So that /dev/stdout opens again, for no more than the stream is open for already."""
-    import stat
-    from fcntl import F_GETFL, fcntl
 
     from pinfold._kernel.landlock import READ_FILE, TRUNCATE, WRITE_FILE
 
@@ -131,38 +135,49 @@ def _allow_standard_streams(ruleset: "Any") -> None:
                 raise
 
 
-def _install_filter(program: bytes, channel: int, held: list[int]) -> None:
+def _install_filter(recipe: Recipe, channel: int, held: list[int]) -> None:
     import _socket
-    import _thread
 
     from pinfold._kernel import seccomp
 
-    # The filter may trap sendmsg, which nobody could answer yet. A thread that started before it is not filtered,
-    # and it is gone before the program exists.
-    installed, sent = _thread.allocate_lock(), _thread.allocate_lock()
-    installed.acquire()
-    sent.acquire()
-
     def hand_over() -> None:
-        installed.acquire()
+        descriptors = b"".join(descriptor.to_bytes(4, "little") for descriptor in held)
+        sender = _socket.socket(_socket.AF_UNIX, _socket.SOCK_SEQPACKET, 0, channel)
         try:
-            descriptors = b"".join(descriptor.to_bytes(4, "little") for descriptor in held)
-            sender = _socket.socket(_socket.AF_UNIX, _socket.SOCK_SEQPACKET, 0, channel)
             sender.sendmsg([LISTENER], [(_socket.SOL_SOCKET, _socket.SCM_RIGHTS, descriptors)])
-            sender.detach()
-            sent.release()
-        except BaseException:
+        except OSError:
             os._exit(1)
+        sender.detach()
 
-    _thread.start_new_thread(hand_over, ())
+    send = _on_unfiltered_thread(hand_over) if recipe.traps_sends else hand_over
     try:
-        held.insert(0, seccomp.install(program))
+        held.insert(0, seccomp.install(recipe.seccomp_filter))
     except OSError as error:
         cause = "another supervisor already watches this process" if error.errno == errno.EBUSY else str(error)
         remedy = "start Pinfold outside other sandboxes, and on WSL2 without mirrored networking"
         give_up(channel, FAILED, f"cannot install the seccomp filter: {cause}; {remedy}")
-    installed.release()
-    sent.acquire()
+    send()
+
+
+def _on_unfiltered_thread(action: "Callable[[], None]") -> "Callable[[], None]":
+    """Nobody could answer a trapped sendmsg yet. A thread that starts before the filter is free, until the exec."""
+    import _thread
+
+    asked, done = _thread.allocate_lock(), _thread.allocate_lock()
+    asked.acquire()
+    done.acquire()
+
+    def wait_and_act() -> None:
+        asked.acquire()
+        action()
+        done.release()
+
+    def ask() -> None:
+        asked.release()
+        done.acquire()
+
+    _thread.start_new_thread(wait_and_act, ())
+    return ask
 
 
 def _limit_resources(limits: dict[str, int]) -> None:

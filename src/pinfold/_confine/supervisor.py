@@ -2,6 +2,7 @@
 
 import _signal
 import _socket
+import gc
 import os
 import sys
 
@@ -90,6 +91,8 @@ class _Supervisor:
         _signal.set_wakeup_fd(loop.wake_up_end, warn_on_full_buffer=False)
         _signal.signal(_signal.SIGTERM, lambda number, frame: None)
         _signal.pthread_sigmask(_signal.SIG_UNBLOCK, [_signal.SIGCHLD, _signal.SIGTERM])
+        gc.freeze()
+        gc.enable()
         while context.outcome is None:
             loop.step()
         return context.outcome
@@ -163,6 +166,7 @@ class _Supervisor:
             sees_all=context.records is not None or self._job.control is not None,
         )
         recipe.abi = abi
+        recipe.traps_sends = plan.datagrams
         recipe.seccomp_filter = seccomp.compile_filter(verdicts(plan))
         recipe.rights = dict(plan.rights)
         named = [grant.path for grant in context.files.grants if grant.access == "exec" and grant.kind == "file"]

@@ -5,6 +5,7 @@ import os
 from _struct import Struct
 from fcntl import ioctl
 
+from pinfold._kernel.raw import address_of, syscall
 from pinfold._kernel.syscalls import NATIVE
 
 _RECEIVE = 0xC0502100
@@ -19,6 +20,9 @@ _NOTIFICATION = Struct("<QIIiIQ6Q")
 _response = Struct("<QqiI").pack
 _addition = Struct("<QIIII").pack
 _NAMES = {number: name for name, number in NATIVE.items()}
+_SIG_SETMASK, _ALL_SIGNALS = 2, b"\xff" * 8
+_saved_mask = bytearray(8)
+_saved_mask_address = address_of(_saved_mask)
 PATH_MAX = 4096
 
 
@@ -118,4 +122,9 @@ class Call:
 
     def _add(self, how: int, descriptor: int, number: int, close_on_exec: bool) -> int:
         request = bytearray(_addition(self._identity, how, descriptor, number, os.O_CLOEXEC if close_on_exec else 0))
-        return int(ioctl(self._listener, _ADD_DESCRIPTOR, request))
+        # This waits for the caller to wake. A signal would cut it short, and with it the answer.
+        syscall("rt_sigprocmask", _SIG_SETMASK, _ALL_SIGNALS, _saved_mask_address, 8)
+        try:
+            return int(ioctl(self._listener, _ADD_DESCRIPTOR, request))
+        finally:
+            syscall("rt_sigprocmask", _SIG_SETMASK, _saved_mask_address, 0, 8)

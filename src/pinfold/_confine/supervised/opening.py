@@ -4,6 +4,7 @@ import errno
 import os
 import select
 import stat
+import sys
 
 from pinfold._confine.plan import WRITING_FLAGS
 from pinfold._confine.supervised.paths import Place, open_exactly, take_umask
@@ -29,7 +30,7 @@ _MACHINERY = ("the standard library", "installed packages", "Pinfold", "the inte
 class Opening:
     def __init__(self, context: "Context") -> None:
         self._context = context
-        self._import_roots = {resolve(root or ".") for root in context.import_roots}
+        self._import_roots = {resolve(root or ".") for root in (*context.import_roots, *sys.path)}
         folders = [grant for grant in context.files.grants if grant.kind == "directory"]
         self._installed = tuple(grant.path + "/" for grant in folders if grant.purpose in _MACHINERY)
         if context.records:
