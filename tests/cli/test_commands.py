@@ -99,6 +99,15 @@ def test_check_says_when_a_layer_is_off(command, settings, layers):
     assert [right["layer"] for right in command("check", "--json").json["rights"]] == layers
 
 
+def test_check_warns_of_an_ignore_pattern_that_starts_in_the_wrong_place(command):
+    write("expose-ro=./data\nignore=data/private")
+    assert command("explain", "read", "data/private").status == 0
+    assert "'ignore=data/private' starts at each exposed path" in command("check").out
+    write("expose-ro=./data\nexpose-ro=.\nignore=data/private, .env")
+    assert command("explain", "read", "data/private").status == 1
+    assert command("check", "--json").json["warnings"] == []
+
+
 def test_check_notes_what_has_no_effect(command):
     write('include "gone"\nqemu.memory=2G\nexpose-ro=./*.csv\nexec=no-such-tool\nenv=A=b\nunenv=A\nexpose-rw=./p', "p")
     out = command("check", "p").out

@@ -1,6 +1,7 @@
 """Turns what a run did into the rules that a policy still lacks for it."""
 
 import os
+import re
 import sys
 
 from pinfold._errors import printable
@@ -12,12 +13,13 @@ from pinfold._learn.paths import PathChooser, files_read
 from pinfold._policy import Policy, Rule, addresses, call_table, keys, portable_path, quote
 from pinfold._policy.eval_rules import EvalRules, profiles
 from pinfold._policy.files import FileRules, is_within
-from pinfold._policy.network import PROTOCOLS, normal_name
+from pinfold._policy.network import normal_name
 from pinfold._policy.policy import is_variable_name
 from pinfold._policy.syntax import Mistake
 
 # The launcher sets these itself.
 _OWN_VARIABLES = ("TMPDIR", "PINFOLD_SESSION", "RES_OPTIONS")
+_ENDPOINT = re.compile(r"(tcp|udp)\|([^|]+)\|([0-9]{1,5})")
 
 
 class Needs:
@@ -71,9 +73,8 @@ class Needs:
     def _imports(self) -> None:
         wanted: dict[str, str] = {}
         for module, access in self._seen.made("import").items():
-            if module.replace(".", "_").replace("-", "_").isalnum() or module.replace(".", "_").isidentifier():
-                if self.policy.deny_import(module):
-                    wanted.setdefault(module.partition(".")[0], access.who)
+            if keys.is_module_name(module) and self.policy.deny_import(module):
+                wanted.setdefault(module.partition(".")[0], access.who)
         for module, who in sorted(wanted.items()):
             self._add("python-import", module, who)
 
@@ -83,8 +84,8 @@ class Needs:
         listed = self._seen.made("list")
         # What the program listed for itself is exposed anyway.
         searched = {path for path, access in listed.items() if access.python_details == ("import",)}
-        for path, access in files_read(self._seen, self._placed()).items():
-            for root in self._roots if path.endswith(SUFFIXES) else ():
+        for path, access in files_read(self._seen, self._placed(), SUFFIXES).items():
+            for root in self._roots:
                 name = path.removeprefix(root + "/").partition("/")[0].partition(".")[0]
                 if is_within(path, root) and os.path.dirname(path) in searched and name.isidentifier():
                     wanted.setdefault(name, access.who)
@@ -98,7 +99,8 @@ class Needs:
         if self.policy.allows_system_programs:
             if not any(map(files.deny_exec, started)):
                 return
-        else:  # Otherwise the first exec rule would take the system's programs away, so all are named.
+            # The first exec rule will take the system's programs away, so all are named.
+        else:
             started = {path: access for path, access in started.items() if files.deny_exec(path)}
         implied = {resolve(path) for program in started for path in programs.interpreters(program)}
         for path, access in sorted(started.items()):
@@ -131,15 +133,10 @@ class Needs:
         wanted: dict[tuple[str, str, str], dict[int, Access]] = {}
         for action, direction in (("connect", "OUT"), ("listen", "IN")):
             for target, access in self._seen.made(action).items():
-                protocol, address, port = [*target.split("|"), "", ""][:3]
-                number = addresses.parse_address(address)
-                if (
-                    protocol not in PROTOCOLS
-                    or number is None
-                    or not (port.isascii() and port.isdigit())
-                    or len(port) > 5
-                ):
+                endpoint = _ENDPOINT.fullmatch(target)
+                if not endpoint or (number := addresses.parse_address(endpoint[2])) is None:
                     continue
+                protocol, address, port = endpoint.groups()
                 names = list(filter(None, map(normal_name, access.details)))
                 number = addresses.destination(number) if direction == "OUT" else number
                 for host in names or [addresses.format_address(number)]:
@@ -189,17 +186,14 @@ class Needs:
                 if rival is None or (rule.number or 0) > (rival[0].number or 0):
                     wanted[keys.slot(rule)] = rule, access.who
         settings = {keys.slot(rule): rule for rule in self.policy.rules}
-        with_keys = profiles(self.policy) | {
-            rule.profile for rule, _ in wanted.values() if rule.key != "eval-namespace"
-        }
+        with_keys = profiles(self.policy)
+        with_keys |= {rule.profile for rule, _ in wanted.values() if rule.key != "eval-namespace"}
         for rule, who in wanted.values():
             present = EvalRules(self.policy, rule.profile)
             if rule.number is not None:
                 is_needed = rule.number > present.limits[rule.key]
             elif rule.key in present.allowed:
-                is_needed = present.deny(rule.key, rule.value) is not None and not present.forbidding(
-                    rule.key, rule.value
-                )
+                is_needed = keys.slot(rule) not in settings and not present.allows(rule.key, rule.value)
             else:  # Sent only so that the profile has some key.
                 is_needed = rule.text.endswith("=adaptive") and rule.profile not in with_keys
             if is_needed and (written := settings.get(keys.slot(rule))):

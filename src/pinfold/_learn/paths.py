@@ -33,11 +33,11 @@ def source_of(path: str) -> str | None:
     return source if os.path.exists(source) else None
 
 
-def files_read(seen: Observations, files: FileRules) -> Paths:
+def files_read(seen: Observations, files: FileRules, ending: str | tuple[str, ...] = "") -> Paths:
     """The files that were read and that these rules would refuse."""
     found: Paths = {}
     for path, access in seen.made("read").items():
-        if path.startswith("/") and files.deny_read(path) and (source := source_of(path)) and files.deny_read(source):
+        if path.startswith("/") and path.endswith(ending) and (source := source_of(path)) and files.deny_read(source):
             if seen.has_kernel or os.path.isfile(source):
                 found.setdefault(source, access)
     return found

@@ -61,7 +61,7 @@ def expanded(field: Field) -> str:
     """The field's text. An empty variable counts as unset: `${OUT}/` must not turn into `/`."""
     result = ""
     for part in field[1]:
-        text = expand((part,), os.environ, {})
+        text = part if isinstance(part, str) else expand((part,), os.environ, {})
         if isinstance(part, tuple) and (text is None or (not text and part[1] is None)):
             raise Mistake(f"the variable {part[0]} is not set; set it, or give a default: ${{{part[0]}:-VALUE}}")
         result += text or ""
@@ -250,13 +250,16 @@ def _module(text: str) -> str:
     if text == "*" or text.lower() == "@stdlib":
         return text.lower()
     module = text.removesuffix(".*")
-    if not all(
-        part.replace("-", "_").isidentifier() or (f"_{part}".isidentifier() and part) for part in module.split(".")
-    ):
+    if not is_module_name(module):
         raise Mistake(
             f"'{text}' is not a module, @stdlib or *; separate modules with commas{suggest(text, ['@stdlib'])}"
         )
     return module
+
+
+def is_module_name(text: str) -> bool:
+    """`importlib` also takes names that an import statement cannot spell, such as `0001_initial` and `my-tool`."""
+    return all(part and f"_{part}".replace("-", "_").isidentifier() for part in text.split("."))
 
 
 def _eval_item(key: str, text: str) -> str:

@@ -95,12 +95,24 @@ def _file_risk(path: str, writable: bool, policy: Policy) -> str:
         return "a socket hands over the rights of whoever serves it"
     if writable and (_has_name(own_part, _RUN_LATER) or is_within(path, "/etc") or is_within(path, "/usr")):
         return "what is written here may later run outside the sandbox"
+    if own_part != path and (missed := _missed_ignore(own_part.strip("/").split("/")[0], policy)):
+        return f"'{missed.text}' starts at each exposed path, not at the project, so it misses what is in here"
     if is_within(policy.directory, path):
         if writable:
             return "the whole project is writable, with its sources and hooks"
         if not any(matches(rule.value, ".env") for rule in policy.rules_for("ignore")):
             return "the whole project is readable; consider ignore=.env"
     return ""
+
+
+def _missed_ignore(top_name: str, policy: Policy) -> Rule | None:
+    """A pattern that seems to be written from the project's folder, although only a part of that is exposed."""
+    for rule in policy.rules_for("ignore"):
+        first, slash, _ = rule.value.removeprefix("./").partition("/")
+        if slash and first == top_name != "":
+            exposed = policy.rules_for("expose-ro") + policy.rules_for("expose-rw")
+            return None if any(other.value == policy.directory for other in exposed) else rule
+    return None
 
 
 def _variable_risk(rule: Rule) -> str:

@@ -16,6 +16,7 @@ _MAX_NESTING = 16
 _CONTROLS = {"n": "\n", "r": "\r", "t": "\t"}
 _HEX_DIGITS = {"x": 2, "u": 4, "U": 8}
 _CURLY_QUOTES = ("\u201c", "\u201d", "\u201e", "\u2018", "\u2019")
+_SPECIAL = frozenset(("$", "~", "#", '"', "'", *_CURLY_QUOTES))
 
 
 class Mistake(Exception):
@@ -31,6 +32,9 @@ class Scanner:
 
     def fields(self, separator: str = "", most: int = 0) -> list[Field]:
         """All fields up to the end or a comment. The last of `most` fields may contain the separator."""
+        if _SPECIAL.isdisjoint(self._text):  # As most lines are.
+            texts = self._text.split(separator, most - 1) if separator else [self._text]
+            return [(text, (text,) if text else ()) for text in map(str.strip, texts)]
         fields: list[Field] = []
         while True:
             stop = "" if len(fields) + 1 == most else separator
