@@ -37,6 +37,10 @@ def test_a_missing_file_outside_the_policy_is_just_missing(run, any_provider):
             netrc.netrc("absent")
         except FileNotFoundError as error:
             print(error.errno, error.filename)
+        try:
+            open("absent/new", "w")
+        except FileNotFoundError:
+            pass
         pathlib.Path("absent").unlink(missing_ok=True)
         os.makedirs("data", exist_ok=True)
         print(configparser.ConfigParser().read("absent.ini"), list(os.walk("absent")))
@@ -172,11 +176,13 @@ def test_the_machinery_of_python_needs_no_rule(run, any_provider):
 def test_caught_denials_are_reported_but_not_bytecode_caches_or_probes(denials, project):
     project.write("helper.py")
     code = """
-        import configparser, helper
+        import configparser, helper, importlib.metadata, sys
+        sys.path.append("data")
+        importlib.metadata.entry_points()
         configparser.ConfigParser().read("absent.ini")
         attempt(open, "secret.txt")
     """
-    [(action, target)] = denials(code, "python-import=configparser, helper")
+    [(action, target)] = denials(code, "python-import=configparser, helper, importlib, sys")
     assert action == "read" and target.endswith("secret.txt")
 
 

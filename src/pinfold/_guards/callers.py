@@ -128,6 +128,8 @@ def who() -> str:
             place = f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}"
             return f"{place}, through {library}" if library else place
         package = package_of(frame)
+        if package in ("__main__", "__mp_main__"):  # A library run with -m.
+            package = str(getattr(frame.f_globals.get("__spec__"), "name", package)).partition(".")[0]
         if owner is LIBRARY and package not in RUNNERS and not package.startswith("_frozen"):
             library = package
         frame = frame.f_back

@@ -34,18 +34,26 @@ def refuse(session: "Session", denial: "Denial", given: object, path: str, detai
         denials.record(denial, path)
     if hidden or fails_anyway:
         raise RuleFileNotFoundError(denial)
-    if present or not needs_file:
+    if present or (not needs_file and exists(os.path.dirname(path))):
         raise RulePermissionError(denial)
+    if not needs_file:
+        raise denials.either(RulePermissionError, RuleFileNotFoundError, denial)
     raise denials.either(RuleFileNotFoundError, RulePermissionError, denial)
 
 
 def learn(session: "Session", action: str, path: str, detail: str) -> bool:
     """Report an access unless it is about to fail. True if it need not be looked at again."""
     frame = callers.caller()
+    if detail == "probe":
+        return False
     if action == "list" and is_import_system(frame):
         detail = "import"  # The kernel sees this listing too, and the learner must not take it for the program's.
-    elif detail == "probe" or _is_housekeeping(frame, path) or is_import_system(frame):
+    elif _is_housekeeping(frame, path):
         return False
+    elif is_import_system(frame):
+        if session.kernel:
+            return False
+        detail = "import"
     try:
         is_folder = stat.S_ISDIR(os.lstat(path).st_mode)
     except OSError:
@@ -55,7 +63,7 @@ def learn(session: "Session", action: str, path: str, detail: str) -> bool:
         detail = "" if detail == "create" else detail
         action = "list" if is_folder and action == "read" else action
     denials.learn(action, path, detail)
-    return True
+    return detail != "import"
 
 
 def database_file(database: str) -> tuple[str, bool]:

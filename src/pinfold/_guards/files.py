@@ -28,7 +28,9 @@ if TYPE_CHECKING:
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
 _ONLY_A_NAME = getattr(os, "O_PATH", 0)
 _NAMELESS = ("/proc/self/fd/", "/memfd:")  # Where /dev/stdout and its kin lead for a pipe, a socket or memory.
-_IMPORT_SYSTEM = ("_frozen_importlib_external", "importlib._bootstrap_external", "zipimport")
+_IMPORT_SYSTEM = (
+    "_frozen_importlib_external importlib._bootstrap_external zipimport importlib.metadata importlib_metadata".split()
+)
 _MAX_REMEMBERED = 4096
 _access, _getcwd = os.access, os.getcwd
 
@@ -38,6 +40,9 @@ def exists(path: str) -> bool:
 
 
 def is_import_system(frame: "FrameType | None") -> bool:
+    """Whether this code searches sys.path, for modules or for the entry points of packages."""
+    while frame and callers.package_of(frame) == "zipfile":
+        frame = frame.f_back
     return frame is not None and callers.module_of(frame) in _IMPORT_SYSTEM
 
 
