@@ -1,13 +1,12 @@
 """`pinfold run`, `pinfold learn` and `python-sb`. No argparse here: it would double the time to start."""
 
-import gc
 import os
 import sys
 
 from pinfold import _bootstrap
+from pinfold._confine import launcher
 from pinfold._confine.job import Job, say
 from pinfold._errors import SandBoxError
-from pinfold._policy import DEFAULT_FILE, select_policy
 
 _USAGE = """\
 usage: {command} [OPTION ...] [python option ...] (SCRIPT | -m MODULE | -c CODE | -) [ARGUMENT ...]
@@ -25,31 +24,33 @@ _PYTHONS_OWN = ("--check-hash-based-pycs", "--version", "--help-env", "--help-xo
 def main(arguments: list[str], *, learn: bool = False, python_sb: bool = False) -> int:
     if os.name != "posix":
         raise SandBoxError(f"programs cannot be confined on {sys.platform}")
-    gc.disable()  # All that start-up makes is kept, so a collection would only take time. The supervisor turns it on.
     options, rules, arguments = _parse(arguments)
     if "help" in options:
         print(_USAGE.format(command="python-sb" if python_sb else "pinfold learn" if learn else "pinfold run"))
         return 0
+    launcher.run(lambda: _job(options, rules, arguments, learn, python_sb))
+
+
+def _job(options: dict[str, str], rules: list[str], arguments: list[str], learn: bool, python_sb: bool) -> Job:
+    from pinfold._policy import DEFAULT_FILE, select_policy
+
     path = options.get("policy") or options.get("pysandboxes-config")
     if python_sb and not path:
-        path = _policy_beside_program(arguments)
+        path = _beside_program(DEFAULT_FILE, arguments)
     learn_file = None
     if learn or "learn" in options:
         learn_file = options.get("learn") or path or DEFAULT_FILE
         path = path or learn_file
     policy = select_policy(path, rules, missing_ok=learn_file is not None)
     learn_file = learn_file or policy.learn_file
-    job = Job(
+    if policy.provider == "none":
+        say("os-sandbox=none: nothing is confined")
+    return Job(
         policy,
         arguments,
         audit_log=os.path.abspath(options["audit-log"]) if "audit-log" in options else None,
         learn_file=learn_file and os.path.abspath(learn_file),
     )
-    if policy.provider == "none":
-        say("os-sandbox=none: nothing is confined")
-    from pinfold._confine import launcher
-
-    launcher.run(job)
 
 
 def _parse(arguments: list[str]) -> tuple[dict[str, str], list[str], list[str]]:
@@ -83,7 +84,7 @@ def _parse(arguments: list[str]) -> tuple[dict[str, str], list[str], list[str]]:
     return options, rules, for_python + rest
 
 
-def _policy_beside_program(arguments: list[str]) -> str | None:
+def _beside_program(name: str, arguments: list[str]) -> str | None:
     _, kind, target, _ = _bootstrap.split(arguments)
     folders = []
     if kind == "script":
@@ -92,4 +93,4 @@ def _policy_beside_program(arguments: list[str]) -> str | None:
         names = target.split(".")
         packages = [os.path.join(*names[:depth]) for depth in range(len(names), 0, -1)]
         folders = [os.path.join(root, package) for root in ("", *sys.path[1:]) for package in packages]
-    return next(filter(os.path.isfile, (os.path.join(folder, DEFAULT_FILE) for folder in folders)), None)
+    return next(filter(os.path.isfile, (os.path.join(folder, name) for folder in folders)), None)

@@ -72,11 +72,15 @@ def serve(control: int, channel: int) -> "NoReturn":
     if request is None:
         os._exit(0)
     application, policy, arguments, options = request
-    try:
-        launcher.run(Job(Policy.from_data(policy), arguments, control=control, application=application, **options))
-    except SandBoxError as error:
-        send_end(control, Outcome(CANNOT_START), str(error))
-        os._exit(CANNOT_START)
+
+    def make_job() -> Job:
+        try:
+            return Job(Policy.from_data(policy), arguments, control=control, application=application, **options)
+        except SandBoxError as error:
+            send_end(control, Outcome(CANNOT_START), str(error))
+            raise
+
+    launcher.run(make_job, not_ours=(3, control))
 
 
 def _above_three(descriptor: int) -> int:

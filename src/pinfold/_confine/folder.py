@@ -2,16 +2,16 @@
 
 import os
 
+from pinfold._confine.job import say
 from pinfold._errors import SandBoxError
-from pinfold._host import resolve
 
 
-def choose() -> str:
+def choose(name: str) -> str:
     candidates = [os.environ.get("TMPDIR", ""), "/tmp", "/var/tmp"]
     for base in candidates:
         # /dev/shm is replaced inside.
         if base and os.path.isdir(base) and os.access(base, os.W_OK | os.X_OK) and not base.startswith("/dev/shm"):
-            return f"{resolve(base).rstrip('/')}/pinfold-{os.urandom(6).hex()}"
+            return os.path.join(os.path.realpath(base), name)
     raise SandBoxError("no folder for temporary files is writable: set TMPDIR to one")
 
 
@@ -27,6 +27,8 @@ def remove(folder: str) -> None:
         os.rmdir(folder)
     except FileNotFoundError:
         pass
+    except OSError as error:
+        say(f"cannot remove {folder}: {error.strerror}")
 
 
 def empty(folder: str) -> None:

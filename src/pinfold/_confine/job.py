@@ -12,6 +12,7 @@ if TYPE_CHECKING:
 TIMED_OUT = 124
 CANNOT_START = 125
 OVER_LIMIT = 137  # As a shell shows SIGKILL.
+READY = b"\0"  # From the launcher: it could now clean up after the supervisor.
 # The supervisor answers a connection to this Unix socket by starting a sandbox without rights.
 RIGHTLESS_NAME = b"\0pinfold-rightless"
 

@@ -1,48 +1,52 @@
 """The process that the user started. To its parent it must look like the program itself."""
 
 import _signal
+import gc
 import os
 
-from pinfold._confine import folder, tree
-from pinfold._confine.job import CANNOT_START, Job, say
-from pinfold._confine.supervisor import supervise
-from pinfold._errors import SandBoxError
-from pinfold._kernel import procfs
+from pinfold._confine.job import CANNOT_START, READY, say
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Callable, Sequence
     from typing import NoReturn
 
+    from pinfold._confine.job import Job
 
-def run(job: Job) -> "NoReturn":
-    """Run the job, and end as its program did. This process must have no other thread."""
+
+def run(make_job: "Callable[[], Job]", not_ours: "Sequence[int]" = ()) -> "NoReturn":
+    """Run a job, and end as its program did. This process must have no other thread.
+
+    The supervisor makes the job, so that the fork comes early, while there is little memory to share and copy again.
+    `not_ours` are descriptors that only the supervisor should keep.
+    """
+    gc.disable()  # All that start-up makes is kept, so a collection would only take time.
     try:
-        status = _watch(job)
+        status = _watch(make_job, not_ours)
     except OSError as error:
-        raise SandBoxError(f"cannot start: {error}") from None
+        say(f"cannot start: {error}")
+        status = CANNOT_START
     if status < 0:
         _die_of(-status)
     os._exit(status if status >= 0 else 128 - status)
 
 
-def _watch(job: Job) -> int:
+def _watch(make_job: "Callable[[], Job]", not_ours: "Sequence[int]") -> int:
     _keep_descriptors_out()
-    run_folder = folder.choose()
+    run_name = f"pinfold-{os.urandom(6).hex()}"
     every_signal = _signal.valid_signals()
     blocked_before = list(_signal.pthread_sigmask(_signal.SIG_BLOCK, every_signal))
     _signal.signal(_signal.SIGCHLD, lambda number, frame: None)  # If it were ignored, no status could be collected.
-    unrelated = procfs.children(os.getpid())  # As after `job & exec pinfold run`.
-    tree.adopt_orphans()
     orders, orders_end = os.pipe()
     result, result_end = os.pipe()
     supervisor = os.fork()
     if supervisor == 0:
-        status = CANNOT_START
         try:
             os.close(orders_end)
             os.close(result)
-            status = supervise(job, run_folder, orders, blocked_before)
-            os.write(result_end, b"%d" % status)
+            from pinfold._confine.supervisor import supervise
+
+            os.write(result_end, b"%d" % supervise(make_job, run_name, orders, blocked_before))
         except BrokenPipeError:
             pass  # The launcher was killed.
         except BaseException as error:
@@ -52,16 +56,18 @@ def _watch(job: Job) -> int:
         finally:
             os._exit(0)
     # A reader must see the end of a stream when the program closes it.
-    for descriptor in (0, 1, orders, result_end, *([] if job.control is None else [3, job.control])):
+    for descriptor in (0, 1, orders, result_end, *not_ours):
         os.close(descriptor)
     witness = _Witness(orders_end)
+    from pinfold._confine import folder, tree
+
+    unrelated = set(tree.children()) - {supervisor}  # As after `job & exec pinfold run`.
+    tree.adopt_orphans()
+    _send(orders_end, READY)
     while True:
         number = _signal.sigwait(every_signal)
         if number != _signal.SIGCHLD:
-            try:
-                os.write(orders_end, bytes([number, witness.also_got(number)]))
-            except BrokenPipeError:
-                pass
+            _send(orders_end, bytes([number, witness.also_got(number)]))
         elif os.waitpid(supervisor, os.WNOHANG)[0]:
             break
     witness.dismiss()
@@ -70,9 +76,16 @@ def _watch(job: Job) -> int:
         return int(os.read(result, 16))
     except (BlockingIOError, ValueError):
         tree.kill_children(spare=unrelated)
-        folder.remove(run_folder)
+        folder.remove(folder.choose(run_name))
         say("the supervisor died, so the program was killed")
         return CANNOT_START
+
+
+def _send(orders_end: int, order: bytes) -> None:
+    try:
+        os.write(orders_end, order)
+    except BrokenPipeError:
+        pass  # The supervisor has ended, and its SIGCHLD is on the way.
 
 
 class _Witness:

@@ -8,21 +8,31 @@ import sys
 
 from pinfold._confine import folder, inside, preparation, providers, tree
 from pinfold._confine.context import Context
-from pinfold._confine.job import CANNOT_START, Job, Outcome, say
+from pinfold._confine.job import CANNOT_START, READY, Job, Outcome, say
 from pinfold._confine.plan import Plan, limits_of
 from pinfold._errors import SandBoxError
 from pinfold._host.placing import place
 from pinfold._session import Session
 
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
 _SECONDS_AFTER_SIGTERM = 5
 
 
-def supervise(job: Job, run_folder: str, orders: int, blocked_signals: list[int]) -> int:
+def supervise(make_job: "Callable[[], Job]", run_name: str, orders: int, blocked_signals: list[int]) -> int:
     """`orders` brings the launcher's signals, and closes when the launcher dies. Returns the status of the run."""
+    try:
+        job = make_job()
+    except SandBoxError as error:
+        say(str(error))
+        return CANNOT_START
     supervisor = None
-    failure = ""
+    run_folder = failure = ""
     outcome = Outcome(CANNOT_START)
     try:
+        run_folder = folder.choose(run_name)
         folder.create(run_folder)
         supervisor = _Supervisor(job, run_folder, blocked_signals)
         outcome = supervisor.run(orders)
@@ -31,13 +41,13 @@ def supervise(job: Job, run_folder: str, orders: int, blocked_signals: list[int]
     except OSError as error:
         failure = f"cannot supervise the program: {error}"
     finally:
-        if supervisor:
-            supervisor.kill_all()
-            supervisor.context.close(outcome)
         try:
+            if supervisor:
+                supervisor.kill_all()
+                supervisor.context.close(outcome)
+                outcome = supervisor.context.outcome or outcome
+        finally:
             folder.remove(run_folder)
-        except OSError as error:
-            say(f"cannot remove {run_folder}: {error.strerror}")
     if job.control is not None:
         from pinfold._confine.control import send_end
 
@@ -78,8 +88,16 @@ class _Supervisor:
             context.limits = Limits(context)
             context.limits.prepare(self._recipe)
         tree.adopt_orphans()
+        if os.read(orders, 1) != READY:
+            return Outcome(-_signal.SIGKILL)
+        too_early = _signal.sigpending() - {
+            _signal.SIGCHLD,
+            _signal.SIGCONT,
+        }  # For the group, before the program was in it.
         self._start()
         self._step_aside()
+        for number in too_early:
+            os.kill(context.program, number)
         if self._job.control is not None:
             from pinfold._confine.control import Control
 

@@ -4,6 +4,8 @@ import _signal
 import os
 import sys
 
+from pinfold._kernel import procfs
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Collection
@@ -19,11 +21,13 @@ def adopt_orphans() -> None:
             syscall("prctl", PR_SET_CHILD_SUBREAPER, 1)
 
 
+def children() -> list[int]:
+    return procfs.children(os.getpid())
+
+
 def kill_children(spare: "Collection[int]" = ()) -> None:
     """Only children, whose ids cannot be reused before we reap them. Their own children then become ours."""
-    from pinfold._kernel import procfs
-
-    while doomed := [pid for pid in procfs.children(os.getpid()) if pid not in spare]:
+    while doomed := [pid for pid in children() if pid not in spare]:
         for pid in doomed:
             os.kill(pid, _signal.SIGKILL)
         for pid in doomed:
