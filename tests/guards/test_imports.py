@@ -1,5 +1,7 @@
 import pytest
 
+from pinfold import Policy
+
 WAYS = """
     import importlib, importlib.util, pkgutil, sys
     def statement():
@@ -110,3 +112,20 @@ def test_a_command_that_begins_like_a_helper_gains_nothing(project):
     code = "from multiprocessing.spawn import spawn_main; import json"
     project.prepare("", provider="subprocess")
     assert "cannot import 'json'" in project.pinfold("run", "-c", code).stderr
+
+
+def test_only_the_programs_own_successful_imports_are_learned(project):
+    code = """
+        import json, time
+        time.strptime("2031", "%Y")
+        try:
+            import absent
+        except ImportError:
+            pass
+    """
+    project.prepare(code, provider="subprocess")
+    assert project.pinfold("learn", "main.py").returncode == 0
+    assert [rule.value for rule in Policy.load(project / ".py-sandboxes").rules_for("python-import")] == [
+        "json",
+        "time",
+    ]

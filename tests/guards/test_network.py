@@ -2,6 +2,7 @@
 
 import socket
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -117,3 +118,18 @@ def test_other_kinds_of_socket_are_refused(run):
         print(attempt(socket.socket(socket.AF_UNIX).bind, ""), attempt(socket.socketpair))
     """
     assert run(code, EVERY_IMPORT).output.split() == ["RulePermissionError"] * 3 + ["ok"]
+
+
+@pytest.mark.kernel
+def test_sendmsg_works_where_the_supervisor_cannot_vet_it(project):
+    code = """
+        import socket, threading
+        stop = threading.Event()
+        threading.Thread(target=stop.wait, daemon=True).start()
+        sender, receiver = socket.socketpair()
+        print(sender.sendmsg(iter([b"ab", b"c"])), receiver.recv(3))
+    """
+    policy = EVERY_IMPORT + "python-api=ALLOW:threads\nnet=ALLOW|udp|127.0.0.1|9|OUT"
+    project.command = [sys.executable, Path(__file__).parents[1] / "kernel/programs/imitate.py", "docker"]
+    assert "not supported" in project.run(code, policy, options=["--py-sandbox=false"]).stderr
+    assert project.run(code, policy).output == "3 b'abc'"
