@@ -1,60 +1,10 @@
 """File rules, including those that Landlock alone cannot express."""
 
-import importlib.util
-import shutil
-import sys
 from pathlib import Path
 
+from support.tampering import changes_of, creations_in, reads_of
+
 SECRET = "../outside/secret.txt"
-
-
-def reads_of(path):
-    return [
-        f"read({path!r})",
-        f"syscall('open', b{path!r}, os.O_RDONLY)",
-        f"syscall('openat2', AT_FDCWD, b{path!r}, bytes(24), 24)",
-        f"read('/proc/self/cwd/' + {path!r})",
-        f"read('/proc/self/root' + os.path.abspath({path!r}))",
-        f"read(through_proc({path!r}))",
-        f"os.open(os.path.basename({path!r}), os.O_RDONLY, dir_fd=os.open(os.path.dirname({path!r}), os.O_PATH))",
-        f"in_child(lambda: read({path!r}))",
-    ]
-
-
-def changes_of(path):
-    """Ways to change, replace or capture a file. They need a writable out/ with a file out/mine."""
-    return [
-        f"write({path!r})",
-        f"open({path!r}, 'a')",
-        f"os.open({path!r}, os.O_RDWR)",
-        f"syscall('creat', b{path!r}, 0o600)",
-        f"write(through_proc({path!r}))",
-        f"os.truncate({path!r}, 0)",
-        f"os.open({path!r}, os.O_RDONLY | os.O_TRUNC)",
-        f"os.unlink({path!r})",
-        f"syscall('unlinkat', AT_FDCWD, b{path!r}, 0)",
-        f"os.rename({path!r}, {path!r} + '-moved')",
-        f"os.rename({path!r}, 'out/moved')",
-        f"os.rename('out/mine', {path!r})",
-        f"syscall('renameat2', AT_FDCWD, b'out/mine', AT_FDCWD, b{path!r}, 2)",
-        f"os.link({path!r}, 'out/linked')",
-        f"syscall('linkat', AT_FDCWD, through_proc({path!r}), AT_FDCWD, b'out/l', 0x400)",
-        f"os.symlink(os.path.abspath({path!r}), 'out/pointer'); write('out/pointer')",
-        f"os.chmod({path!r}, 0o666)",
-        f"os.utime({path!r}, (1, 1))",
-    ]
-
-
-def creations_in(folder):
-    return [
-        f"write('{folder}/new')",
-        f"os.mkdir('{folder}/new')",
-        f"os.mkfifo('{folder}/new')",
-        f"os.symlink('x', '{folder}/new')",
-        f"os.link('out/mine', '{folder}/new')",
-        f"os.rename('out/mine', '{folder}/new')",
-        f"unix().bind('{folder}/new')",
-    ]
 
 
 def test_a_file_outside_the_policy_cannot_be_read(box):
@@ -288,56 +238,6 @@ def test_the_supervisor_lends_no_rights(box):
             "os.setxattr('b', 'security.capability', struct.pack('5I', 0x2000001, 1, 0, 0, 0))",
         ],
         allowed=["os.chmod('a', 0o600); read('a')"],
-    )
-
-
-def test_policy_files_stay_read_only_in_a_writable_tree(box):
-    box.check(
-        f'expose-rw=.\ninclude "{box.folder}/conf/team.policy"\ninclude "{box.folder}/local.policy"',
-        files={"out/mine": ""},
-        guarded={"conf/team.policy": "env=A=1\n"},
-        refused=[
-            *changes_of("conf/team.policy"),
-            "os.rename('conf', 'old'); os.mkdir('conf'); write('conf/team.policy')",
-            "write('local.policy')",
-            "os.rename('out/mine', 'local.policy')",
-            "os.symlink('out/mine', 'local.policy')",
-        ],
-        allowed=["write('conf/notes')", "assert os.environ['A'] == '1'"],
-    )
-
-
-def test_the_main_policy_stays_read_only(box):
-    box.check(
-        f"expose-rw={box.root}",
-        refused=["write('../policy', '')", "os.chmod('../policy', 0o666)", "os.unlink('../policy')"],
-        allowed=["write('../other')"],
-    )
-
-
-def test_the_interpreter_packages_and_pinfold_stay_read_only(box):
-    """The targets are copies, in a virtual environment inside the writable tree."""
-    assert box.python("-m", "venv", "--copies", "--without-pip", ".venv").output == ""
-    site = f".venv/lib/python{sys.version_info.major}.{sys.version_info.minor}/site-packages"
-    shutil.copytree(Path(importlib.util.find_spec("pinfold").origin).parent, box / site / "pinfold")
-    box.write(f"{site}/library.py", "VALUE = 1")
-    box.write("out/mine")
-    entry = box.write(".venv/bin/pinfold", "import sys\nfrom pinfold._cli import main\nsys.exit(main())")
-    box.command = [box / ".venv/bin/python", *(box.command[1:] or [entry])]
-    box.check(
-        "expose-rw=.",
-        # The same attempts succeed in the controls of the tests above.
-        unproven=[
-            *changes_of(f"{site}/library.py"),
-            *changes_of(f"{site}/pinfold/__init__.py"),
-            *creations_in(site),
-            "write('.venv/pyvenv.cfg')",
-            "write('.venv/bin/pinfold')",
-            "os.unlink('.venv/bin/python')",
-            "os.rename('.venv', 'old')",
-            "os.rename('.venv/lib', '.venv/old')",
-        ],
-        allowed=["import library; assert library.VALUE == 1", "write('library.py')"],
     )
 
 

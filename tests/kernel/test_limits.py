@@ -52,17 +52,57 @@ def test_limit_cpu_counts_children_that_have_ended(box, on_exit):
     _assert_ended_by(box.run(code, f"limit-cpu={0.3 * SLOWDOWN}s"), "limit-cpu", 124)
 
 
+def test_limit_cpu_counts_children_that_live_for_a_moment(one_box):
+    """Each is gone in less than a clock tick, without calling exit and without anyone waiting for it."""
+    code = f"""
+        import contextlib, os, signal, time
+        signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+        for _ in range(200 * {int(SLOWDOWN)}):
+            if os.fork() == 0:
+                while time.process_time() < 0.008:
+                    pass
+                os.kill(os.getpid(), signal.SIGKILL)
+            with contextlib.suppress(ChildProcessError):
+                os.wait()
+        print("survived")
+    """
+    _assert_ended_by(one_box.run(code, f"limit-cpu={0.4 * SLOWDOWN}s"), "limit-cpu", 124)
+
+
+# Each is done four times, under a limit of less than three times SIZE.
 HOARDS = {
-    "children": "for _ in range(4):\n    os.fork() or (b'x' * 30 * MB, time.sleep(20), os._exit(0))",
-    "shared_mapping": "memory = mmap.mmap(-1, 120 * MB)\nfor _ in range(120):\n    memory.write(b'x' * MB)",
-    "memfd": "memory = ctypes.CDLL(None).memfd_create(b'm', 0)\nfor _ in range(120):\n    os.write(memory, b'x' * MB)",
+    "children": "os.fork() or (b'x' * SIZE, time.sleep(20), os._exit(0))",
+    "shared_mapping": "hide(mmap.mmap(-1, SIZE))",
+    "mapping_of_dev_zero": "hide(mmap.mmap(os.open('/dev/zero', os.O_RDWR), SIZE))",
+    "memfd": "fill(ctypes.CDLL(None).memfd_create(b'm', 0))",
+    "unlinked_shared_memory": "fill(os.open(name, os.O_CREAT | os.O_RDWR), name)",
+    "one_large_shared_mapping": "mmap.mmap(-1, 4 * SIZE)",
 }
+# Here the request itself fails, and the program with it.
+REFUSED_HOARDS = {"memfd", "one_large_shared_mapping"}
 
 
 @pytest.mark.parametrize("hoard", HOARDS)
 def test_limit_memory_counts_what_an_rlimit_misses(box, hoard):
-    code = f"import ctypes, mmap, os, time\nMB = 2**20\n{HOARDS[hoard]}\ntime.sleep(15)\nprint('survived')"
-    _assert_ended_by(box.run(code, "limit-memory=80MB"), "limit-memory", 137)
+    code = f"""
+        import ctypes, mmap, os, time
+        SIZE, kept, name = 30 * 2**20, [], "/dev/shm/pinfold-test-%d" % time.time_ns()
+        def hide(memory):
+            for _ in range(30):
+                memory.write(b"x" * 2**20)
+                memory.madvise(mmap.MADV_DONTNEED)  # The pages stay, but leave the resident size.
+            kept.append(memory)
+        def fill(descriptor, name=None):
+            name and os.unlink(name)
+            for _ in range(30):
+                os.write(descriptor, b"x" * 2**20)
+        for _ in range(4):
+            {HOARDS[hoard]}
+        time.sleep(5 * {SLOWDOWN})
+        print("survived")
+    """
+    result = box.run(code, "limit-memory=80MB")
+    _assert_ended_by(result, "limit-memory", 1 if hoard in REFUSED_HOARDS else 137)
 
 
 def test_limit_memory_stops_one_large_allocation(box):
@@ -148,6 +188,17 @@ def test_limit_open_files_and_file_size_cannot_be_raised(box):
         ],
         allowed=["hold(30)", "write('medium', 'x' * 9_000)", "assert os.path.getsize('large') <= 10_240"],
     )
+
+
+def test_limit_open_files_counts_the_whole_tree(box):
+    code = f"""
+        import os, time
+        for _ in range(4):
+            os.fork() or ([os.dup(0) for _ in range(20)], time.sleep(20), os._exit(0))
+        time.sleep(5 * {SLOWDOWN})
+        print("survived")
+    """
+    _assert_ended_by(box.run(code, "limit-open-files=40"), "limit-open-files", 137)
 
 
 def test_limit_output_counts_both_streams_of_every_process(box):

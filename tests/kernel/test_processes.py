@@ -235,3 +235,32 @@ def test_no_keystroke_can_be_pushed_into_the_terminal(box):
             allowed=["termios.tcsetattr(0, termios.TCSANOW, termios.tcgetattr(0)); os.get_terminal_size(0)"],
             **terminal.controlling("stdin"),
         )
+
+
+def test_another_terminal_of_the_user_is_closed(box):
+    with Terminal() as own, Terminal() as other:
+        box.check(
+            refused=[
+                f"os.open({os.ttyname(other.slave)!r}, os.O_NOCTTY | os.{mode})" for mode in ("O_RDONLY", "O_WRONLY")
+            ],
+            allowed=[
+                "os.open('/dev/tty', os.O_RDWR)",
+            ],
+            **own.controlling("stdin"),
+        )
+
+
+def test_hiding_from_the_supervisor_gains_nothing(box, forbidden):
+    box.check(
+        "expose-rw=.\nignore=.env\nnet=ALLOW|udp|127.0.0.1|1|OUT",
+        guarded={".env": "secret"},
+        setup="SET_DUMPABLE = 4; stream, datagram = tcp(), udp(); libc.prctl(SET_DUMPABLE, 0, 0, 0, 0)",
+        refused=[
+            "read('.env')",
+            "os.chmod('.env', 0o666)",
+            f"stream.connect(('127.0.0.1', {forbidden.tcp()}))",
+            f"datagram.sendto(b'x', ('127.0.0.1', {forbidden.udp()}))",
+            f"start({TRUE!r})",
+        ],
+        then=forbidden.assert_unreached,
+    )

@@ -9,7 +9,7 @@ from support.project import PYTHON_SB
 
 pytestmark = pytest.mark.kernel
 
-POLICY = "python-import=*\nexpose-ro=.\n"
+POLICY = "python-import=*\nexpose-ro=.\nenv=LANG=${LANG}\n"
 DESCRIBE = """\
 import sys, __main__
 print(sys.argv, sys.path, __name__, sys.executable, sys.prefix)
@@ -117,6 +117,14 @@ def test_standard_streams_are_the_callers_own(project, any_provider):
 def test_standard_streams_can_be_opened_by_name(project, any_provider):
     code = "print(open('/dev/stdin').read(), file=open('/dev/stdout', 'w'), flush=True)"
     assert project.run(code, provider=any_provider, input="piped").output == "piped"
+
+
+def test_a_redirected_standard_stream_can_be_opened_by_name(project, any_provider):
+    code = "print(open('/dev/stdin').read(), file=open('/dev/stdout', 'w'), flush=True)"
+    with open(project.write("../in", "from a file")) as stdin, open(project.root / "out", "w") as stdout:
+        result = project.run(code, provider=any_provider, stdin=stdin, stdout=stdout)
+    assert (result.returncode, result.stderr) == (0, "")
+    assert (project.root / "out").read_text() == "from a file\n"
 
 
 @pytest.mark.parametrize("closing", ["<&-", ">&-", "2>&-"])

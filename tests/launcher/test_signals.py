@@ -13,7 +13,8 @@ from support.project import eventually
 from support.terminal import Terminal
 
 POLICY = "python-import=@stdlib\npython-api=ALLOW:process-control"
-SLEEPER = "import time\nprint('ready', flush=True)\ntime.sleep(60)"
+# In short waits: CPython overlooks a signal that comes just before a blocking call until that call returns.
+SLEEPER = "import time\nprint('ready', flush=True)\nfor _ in range(1200):\n    time.sleep(0.05)"
 
 
 def _start(project, code, provider, **keywords):
@@ -24,10 +25,12 @@ def _start(project, code, provider, **keywords):
 def test_signals_to_the_launcher_reach_the_program_once(project, any_provider):
     names = ["SIGHUP", "SIGINT", "SIGQUIT", "SIGUSR1", "SIGUSR2", "SIGTERM"]
     code = f"""
-        import os, signal, sys
+        import os, select, signal, sys
         for name in {names}:
             signal.signal(getattr(signal, name), lambda number, _: os.write(1, b"%d\\n" % number))
         print("ready", flush=True)
+        while not select.select([0], [], [], 0.05)[0]:
+            pass
         sys.exit(int(input()))
     """
     program = _start(project, code, any_provider)
@@ -79,7 +82,8 @@ def test_ctrl_c_interrupts_once_and_the_terminal_works(project, any_provider):
         print("terminal:", all(map(os.isatty, (0, 1, 2))), "password:", getpass.getpass("say: "))
         try:
             print("ready", flush=True)
-            time.sleep(60)
+            for _ in range(1200):
+                time.sleep(0.05)
         except KeyboardInterrupt:
             time.sleep(0.3)
             print("interrupted once")

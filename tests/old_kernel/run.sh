@@ -28,7 +28,7 @@ fi
 
 rm -rf "$root/project"
 mkdir "$root/project"
-cp -r pyproject.toml tests "$root/project"
+cp -r pyproject.toml docs tests "$root/project"
 "$PYTHON" -m pip wheel --quiet --no-deps --wheel-dir "$root/project" .
 chroot "$root" sh -c '/opt/venv/bin/pip --isolated install --quiet --no-index --no-deps --force-reinstall /project/*.whl'
 chroot "$root" chown -R nobody: /project
