@@ -127,6 +127,12 @@ def test_eval_limits_take_the_largest_value_and_never_contradict_the_file(capsys
     assert "the run needed eval-timeout=4s" in capsys.readouterr().err
 
 
+def test_a_need_for_the_callers_variables_is_written_and_marked():
+    events = [Event("eval", f"eval-namespace={name}") for name in ("adaptive", "caller")]
+    assert learned(*events) == ["eval-namespace=caller"]
+    assert "RISKY" in Path("policy").read_text()
+
+
 def test_a_report_cannot_become_another_rule(monkeypatch):
     monkeypatch.setenv("*", "x")
     forged = [
@@ -137,7 +143,6 @@ def test_a_report_cannot_become_another_rule(monkeypatch):
             for line in (
                 "expose-rw=/",
                 "eval-call=*",
-                "eval-namespace=caller",
                 "eval-preset=agent",
                 "eval-call=a\nexec=sh",
             )

@@ -15,6 +15,7 @@ _COMMANDS = {
     "explain": ("explain", "say whether the policy allows one action, and why"),
     "diff": ("diff", "show the rights gained and lost between two policies"),
     "doctor": ("doctor", "show what this host can enforce"),
+    "mcp": ("mcp", "serve MCP, with a tool that runs Python under a policy"),
 }
 
 

@@ -183,7 +183,7 @@ class Needs:
                 continue
             if rule.key.startswith("eval-") and "*" not in rule.value and "$" not in field:
                 rival = wanted.get(keys.slot(rule))
-                if rival is None or (rule.number or 0) > (rival[0].number or 0):
+                if rival is None or (rule.number or 0) > (rival[0].number or 0) or rule.value == "caller":
                     wanted[keys.slot(rule)] = rule, access.who
         settings = {keys.slot(rule): rule for rule in self.policy.rules}
         with_keys = profiles(self.policy)
@@ -194,6 +194,8 @@ class Needs:
                 is_needed = rule.number > present.limits[rule.key]
             elif rule.key in present.allowed:
                 is_needed = keys.slot(rule) not in settings and not present.allows(rule.key, rule.value)
+            elif rule.value == "caller":  # A bare `eval` read its caller's variables.
+                is_needed = rule.key == "eval-namespace" and present.namespace != "caller"
             else:  # Sent only so that the profile has some key.
                 is_needed = rule.text.endswith("=adaptive") and rule.profile not in with_keys
             if is_needed and (written := settings.get(keys.slot(rule))):
