@@ -204,3 +204,9 @@ def test_an_uncaught_error_about_a_path_out_of_sight_is_explained(run):
     code = "import os\nos.stat('secret.txt')"
     assert "to allow it, add: expose-ro=./secret.txt" in run(code, EVERY_IMPORT, provider="unshare").stderr
     assert run(code, EVERY_IMPORT + "expose-ro=./secret.txt", provider="unshare").returncode == 0
+
+
+def test_a_standard_stream_is_opened_by_name_only_for_the_access_that_it_has(run, project):
+    code = "print(open('/dev/stdin').read(), attempt(open, '/dev/stdin', 'w'), attempt(open, 'secret.txt'))"
+    with open(project / "secret.txt") as file:
+        assert run(code, stdin=file).output == "secret RulePermissionError RulePermissionError"

@@ -46,14 +46,13 @@ def learn(session: "Session", action: str, path: str, detail: str) -> bool:
     frame = callers.caller()
     if detail == "probe":
         return False
-    if action == "list" and is_import_system(frame):
-        detail = "import"  # The kernel sees this listing too, and the learner must not take it for the program's.
-    elif _is_housekeeping(frame, path):
-        return False
-    elif is_import_system(frame):
-        if session.kernel:
+    if is_import_system(frame):
+        # Marked, so that the learner does not take it for the program's. The kernel reports the reads itself.
+        if action == "write" or (action == "read" and session.kernel):
             return False
         detail = "import"
+    elif _is_housekeeping(frame, path):
+        return False
     try:
         is_folder = stat.S_ISDIR(os.lstat(path).st_mode)
     except OSError:

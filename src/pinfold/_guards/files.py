@@ -31,6 +31,11 @@ _NAMELESS = ("/proc/self/fd/", "/memfd:")  # Where /dev/stdout and its kin lead 
 _IMPORT_SYSTEM = (
     "_frozen_importlib_external importlib._bootstrap_external zipimport importlib.metadata importlib_metadata".split()
 )
+_STREAMS = {
+    path: number
+    for number, name in enumerate(("stdin", "stdout", "stderr"))
+    for path in (f"/dev/{name}", f"/dev/fd/{number}", f"/proc/self/fd/{number}")
+}
 _MAX_REMEMBERED = 4096
 _access, _getcwd = os.access, os.getcwd
 
@@ -75,6 +80,18 @@ def _path_of_descriptor(descriptor: int) -> str:
     return follow(f"/proc/self/fd/{descriptor:d}", own_link)
 
 
+def _is_open_for(descriptor: int, flags: int) -> bool:
+    """A standard stream may be opened again by name, wherever it leads, for the access that it already has."""
+    import fcntl
+
+    try:
+        held = fcntl.fcntl(descriptor, fcntl.F_GETFL)
+    except OSError:
+        return False
+    wanted = flags & os.O_ACCMODE or (os.O_RDWR if flags & _WRITING else os.O_RDONLY)
+    return not held & _ONLY_A_NAME and held & os.O_ACCMODE in (wanted, os.O_RDWR)
+
+
 class FileGuard:
     def __init__(self, session: "Session") -> None:
         self.session = session
@@ -112,6 +129,8 @@ class FileGuard:
             if given in known and not self.dir_fds:
                 return
             if known is self.readable and callers.is_installed(given):
+                return
+            if given in _STREAMS and _is_open_for(_STREAMS[given], flags):
                 return
         elif isinstance(given, int):
             return
