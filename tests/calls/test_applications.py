@@ -5,6 +5,7 @@ import signal
 import sys
 
 import pytest
+
 from support.project import eventually
 
 pytestmark = pytest.mark.kernel

@@ -321,7 +321,7 @@ def fail(make):
 )
 def test_an_exception_keeps_its_type_message_attributes_and_traceback(make):
     expected = make()
-    with pytest.raises(Exception) as caught:  # noqa: B017
+    with pytest.raises(Exception) as caught:
         call(fail, make)
     error = caught.value
     assert (type(error), str(error), error.args) == (type(expected), str(expected), expected.args)
@@ -374,7 +374,12 @@ def test_denials_survive_being_wrapped(tmp_path):
 def test_a_builtin_handed_to_the_decorator_is_judged_as_the_programs_call():
     with pytest.raises(pinfold.RuleApiPermissionError):
         confined(os.fork)()
+
+
+def test_a_librarys_function_or_a_bound_method_can_be_confined():
     assert confined(json.loads)("[1]") == [1]
+    assert confined(json.JSONEncoder(separators=";=").encode)([1, 2]) == "[1;2]"
+    assert confined(functools.cache(np.mean))((1, 3)) == 2
 
 
 @dataclasses.dataclass

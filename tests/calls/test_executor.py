@@ -60,6 +60,7 @@ def test_it_is_an_executor_for_functions_lambdas_and_closures(pool):
     assert pool.submit(asyncio.sleep, 0, "awaited").result() == "awaited"
     assert pool.submit(pinfold.is_in_sandbox).result() is True
     assert isinstance(pool.submit(divmod, 1, 0).exception(), ZeroDivisionError)
+    assert isinstance(pool.submit(next, iter(())).exception().__cause__, StopIteration)
     assert isinstance(pool.submit(print, threading.Lock()).exception(), pinfold.SandBoxProtocolError)
 
 

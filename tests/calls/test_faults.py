@@ -15,13 +15,13 @@ import time
 import tracemalloc
 
 import pytest
-from support.project import eventually
 
 import pinfold
 from pinfold import Policy, SandBoxCrashError, SandBoxProtocolError, SandBoxTimeoutError, sandbox, sandboxes
 from pinfold._calls import channel, failures, protocol
 from pinfold._calls.wire.encode import encode
 from pinfold._calls.wire.format import HEADER, MAX_SIZE
+from support.project import eventually
 
 pytestmark = pytest.mark.kernel
 

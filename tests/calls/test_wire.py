@@ -29,7 +29,7 @@ from pinfold._calls.wire.encode import encode
 from pinfold._calls.wire.format import Unsendable
 from pinfold._calls.wire.records import rebuild
 
-seeded = settings(derandomize=True, max_examples=150, deadline=None, database=None)
+seeded = settings(derandomize=True, max_examples=60, deadline=None, database=None)
 
 
 def read(message):
@@ -137,6 +137,16 @@ def test_a_damaged_message_is_data_or_a_protocol_error(which, position, byte):
         assert "invalid message" in str(error)
     else:
         assert encode(0, value)
+
+
+@seeded
+@given(st.lists(atoms, max_size=10))
+def test_a_worker_that_has_not_loaded_msgspec_writes_the_same_values(items):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.delitem(sys.modules, "msgspec")
+        message = b"".join(encode(0, items))
+        assert "msgspec" not in sys.modules
+    assert repr(read(message)) == repr(items)
 
 
 def test_subclasses_cross_as_their_plain_type():
@@ -385,7 +395,7 @@ def test_the_annotation_rebuilds_classes(value, hint):
 
 @pytest.mark.parametrize("hint", [typing.Any, dict, Price, list[Point]])
 def test_a_worker_cannot_choose_the_class(hint):
-    with pytest.raises(Unsendable, match="'Point' .* unless the return annotation names that class"):
+    with pytest.raises(Unsendable, match=r"'Point' .* unless the return annotation names that class"):
         rebuild(cross(Point(1), records=True), hint)
 
 

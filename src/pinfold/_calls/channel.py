@@ -64,7 +64,12 @@ class Channel:
         for pipe in pipes:
             os.set_blocking(pipe, False)
             self._poller.register(pipe, select.POLLIN)
+        self._hang_up = select.poll()
+        self._hang_up.register(connection, 0)
         self._expect(HEADER.size, None)
+
+    def has_hung_up(self) -> bool:
+        return bool(self._hang_up.poll(0))
 
     def send(self, request: Request, until: float) -> None:
         if sum(map(len, request)) < _CHUNK:

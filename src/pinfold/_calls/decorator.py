@@ -46,7 +46,7 @@ def sandbox(function: Any = None, /, *, policy: PolicyLike | None = None, timeou
     if isinstance(function, type) or not callable(function):
         raise TypeError(f"@sandbox takes a function, not {function!r}; a policy is given as @sandbox(policy=...)")
     name = getattr(function, "__module__", ""), getattr(function, "__qualname__", "<unnamed>")
-    is_named = "<" not in name[1] and not hasattr(function, "__sandbox__")
+    is_named = "<" not in name[1] and not hasattr(function, "__sandbox__") and not inspect.ismethod(function)
     if current():
         if is_named:
             unpacking.undecorated[name] = function

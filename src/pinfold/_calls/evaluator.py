@@ -35,9 +35,11 @@ def answer_one(link: Link) -> None:
         try:
             value = evaluate_here(Policy.from_data(policy), source, names, profile, mode)
             answer = encode_result(protocol.RESULT, value)
-        except MemoryError:
+        except EvalInterrupted as error:
+            if not isinstance(error.__cause__, MemoryError):
+                raise
             reason = f"it needed more than {max_alloc:,} bytes"
-            raise EvalInterrupted(Denial("limit", "eval-max-alloc", reason)) from None
+            raise EvalInterrupted(Denial("eval", "the source", reason, f"eval-max-alloc={2 * max_alloc}")) from None
     except BaseException as error:
         answer = encode(protocol.ERROR, failures.describe(error))
     link.write(answer)

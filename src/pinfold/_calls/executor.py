@@ -13,7 +13,7 @@ from typing import Any, ParamSpec, TypeVar
 
 from pinfold._calls import logs, protocol
 from pinfold._calls.limits import check_timeout, time_limit
-from pinfold._calls.processes import Template, TemplateLost, check_preload, value_of
+from pinfold._calls.processes import FOR_RESULTS, Template, TemplateLost, check_preload, value_of
 from pinfold._calls.scopes import PolicyLike, policy_for_new_sandbox
 from pinfold._calls.shipping import Shipper
 from pinfold._errors import SandBoxProtocolError
@@ -40,7 +40,7 @@ class Executor(concurrent.futures.Executor):
     ) -> None:
         self._policy = policy_for_new_sandbox(policy, "an Executor")
         self._seconds = time_limit(self._policy, check_timeout(timeout))
-        self._preload = check_preload(preload)
+        self._preload = (*check_preload(preload), *FOR_RESULTS)
         self._shipper = Shipper(self._policy, by_value=True, preloaded=self._preload)
         self._max_workers = (os.cpu_count() or 1) if max_workers is None else max_workers
         self._threads = concurrent.futures.ThreadPoolExecutor(self._max_workers, "pinfold")
@@ -53,6 +53,8 @@ class Executor(concurrent.futures.Executor):
             pickled = [bytes(part) for part in self._shipper.pack((fn, args, kwargs))]
         except SandBoxProtocolError as error:
             return self._threads.submit(_fail, error)
+        if "cloudpickle" not in self._preload and b"cloudpickle" in pickled[0]:
+            self._preload += ("cloudpickle",)  # Classes need it. It slows every fork, so it is not loaded sooner.
         return self._threads.submit(self._run, fn, pickled)
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
@@ -72,20 +74,25 @@ class Executor(concurrent.futures.Executor):
             template = self._idle.pop()
         except IndexError:
             template = self._new_template()
+        if template.preload != self._preload:
+            template.close()
         try:
             try:
                 worker = template.fork()
-            except TemplateLost:  # It died while idle, and has not seen this task.
+            except TemplateLost:  # It was closed or died while idle, and has not seen this task.
                 template = self._new_template()
                 worker = template.fork()
             try:
-                message = worker.ask(protocol.request("call", (None, logs.levels(), "value"), pickled), self._seconds)
+                message = worker.ask(protocol.request("task", (None, logs.levels(), "value"), pickled), self._seconds)
             finally:
                 worker.end()
         finally:
             if template.is_open:
                 self._idle.append(template)
-        return value_of(message, function)
+        try:
+            return value_of(message, function)
+        except (StopIteration, concurrent.futures.CancelledError) as error:  # These would hang or cancel an `await`.
+            raise RuntimeError(f"the task raised {type(error).__name__}") from error
 
 
 def _fail(error: Exception) -> Any:

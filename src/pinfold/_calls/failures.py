@@ -117,9 +117,9 @@ def _rebuild(description: Any, classes: dict[tuple[str, str], type], count: Call
     else:
         members = [_rebuild(member, classes, count) for member in description.get("members", ())]
         error = _nearest(lineage, classes, description, members)
-    error.__sandbox_denials__ = [_text(line) for line in description.get("denied", ())]
+    vars(error)["__sandbox_denials__"] = [_text(line) for line in description.get("denied", ())]
     if text := _text(description.get("traceback", "")):
-        error.__cause__ = RemoteTraceback("in the sandbox:\n" + text.rstrip())
+        vars(BaseException)["__cause__"].__set__(error, RemoteTraceback("in the sandbox:\n" + text.rstrip()))
     return error  # type: ignore[no-any-return]
 
 
@@ -135,7 +135,7 @@ def _nearest(lineage: Any, classes: dict[tuple[str, str], type], description: De
             if key == lineage[0] and cls.__str__ is BaseException.__str__:  # type: ignore[comparison-overlap]
                 return _instantiate(cls, description | {"args": None}, members)
             error = _instantiate(_stand_in(cls, *lineage[0]), description, members)
-            error._description = description
+            vars(error)["_description"] = description
             return error
     raise LookupError
 
@@ -190,10 +190,10 @@ def _text(value: object) -> str:
 
 def _loaded_classes() -> dict[tuple[str, str], type]:
     """Found by descent: looking a name up in a module could import something."""
-    classes: list[type] = [Exception]
+    classes: list[Any] = [Exception]
     seen = set(classes)
     for cls in classes:
-        subclasses: list[type] = [subclass for subclass in type.__subclasses__(cls) if subclass not in seen]
+        subclasses = [subclass for subclass in cls.__subclasses__() if subclass not in seen]
         seen.update(subclasses)
         classes += subclasses
     return {

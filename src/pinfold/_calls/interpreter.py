@@ -12,7 +12,7 @@ from typing import Any, Self
 from pinfold._calls import failures, protocol
 from pinfold._calls.channel import Expired, Message, cancellation, check_deadline, deadline
 from pinfold._calls.limits import check_timeout, time_limit, timeout_error
-from pinfold._calls.processes import Template, TemplateLost, Worker, check_preload
+from pinfold._calls.processes import START_SECONDS, Template, TemplateLost, Worker, check_preload
 from pinfold._calls.scopes import PolicyLike, policy_for_new_sandbox
 from pinfold._calls.shipping import Shipper
 from pinfold._errors import Denial, SandBoxError, SandBoxProtocolError
@@ -20,6 +20,7 @@ from pinfold._errors import Denial, SandBoxError, SandBoxProtocolError
 DEFAULT_OUTPUT = 2**20  # Bytes kept of each stream in one run, where the policy has no limit-output.
 _INTERRUPTS, _SECONDS_BETWEEN_INTERRUPTS = 4, 0.25
 _ENVIRONMENT = {"MPLBACKEND": "module://pinfold._calls.figures"}
+_NOTEBOOK = "pinfold._calls.notebook"
 _PNG = b"\x89PNG\r\n\x1a\n"
 
 Tools = Mapping[str, Callable[..., object]]
@@ -132,13 +133,17 @@ class Interpreter:
         lost = self._worker
         if lost:
             lost.end()
+        worker = self._fork()
+        worker.ask(protocol.request("open_notebook"), START_SECONDS)  # Not within a run, whose timeout may be short.
+        self._worker = worker
+        return lost is not None
+
+    def _fork(self) -> Worker:
         if self._template:
             with contextlib.suppress(TemplateLost):
-                self._worker = self._template.fork()
-                return lost is not None
-        self._template = Template(self.policy, preload=self._preload, environment=_ENVIRONMENT)
-        self._worker = self._template.fork()
-        return lost is not None
+                return self._template.fork()
+        self._template = Template(self.policy, preload=(*self._preload, _NOTEBOOK), environment=_ENVIRONMENT)
+        return self._template.fork()
 
 
 class _Run:
@@ -159,8 +164,10 @@ class _Run:
 
     def complete(self, request: protocol.Request, seconds: float | None) -> RunResult:
         try:
-            with self._worker.faults(seconds):
+            try:
                 result = _read_result(self._exchange(request, deadline(seconds)))
+            except BaseException as fault:
+                self._worker.fail(fault, seconds)
             if self._is_late:
                 result = dataclasses.replace(result, value=None, error=timeout_error(self._policy, seconds))
         except SandBoxError as error:
@@ -185,8 +192,7 @@ class _Run:
         self._cut[stream] += max(0, len(data) - room)
 
     def _exchange(self, request: protocol.Request, until: float) -> Message:
-        if self._policy.rule_for("limit-cpu"):
-            self._worker.template.restart_cpu_count()
+        self._worker.template.restart_cpu_count()
         self._worker.channel.send(request, until)
         with contextlib.suppress(Expired):
             return self._serve_tools(until)

@@ -8,7 +8,7 @@ from typing import Any
 
 from pinfold._calls import failures, protocol
 from pinfold._calls.channel import Channel, Closed, Expired, deadline
-from pinfold._calls.processes import Template, greet, show
+from pinfold._calls.processes import FOR_RESULTS, Template, greet, show
 from pinfold._calls.shipping import Shipper
 from pinfold._confine import handle
 from pinfold._errors import Denial, EvalInterrupted, SandBoxCrashError, SandBoxProtocolError
@@ -17,7 +17,7 @@ from pinfold._session import current
 
 _GRACE_SECONDS = 0.5  # The worker's own budgets come first: they can say where the source was.
 _MAX_IDLE = 4
-_PRELOAD = ("pinfold._evaluate",)
+_PRELOAD = ("pinfold._evaluate", *FOR_RESULTS)
 
 
 class _Evaluator:
@@ -66,7 +66,7 @@ def evaluate(
         evaluator.close()
         if isinstance(error, Expired):
             reason = f"it ran for more than {timeout:g} s, and its process was killed"
-            raise EvalInterrupted(Denial("limit", "eval-timeout", reason, f"eval-timeout={2 * timeout:g}s")) from None
+            raise EvalInterrupted(Denial("eval", "the source", reason, f"eval-timeout={2 * timeout:g}s")) from None
         if isinstance(error, Closed):
             raise SandBoxCrashError("the process that evaluated the source died") from None
         raise

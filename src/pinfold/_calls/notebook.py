@@ -36,12 +36,13 @@ class Notebook:
         self._talking = threading.RLock()  # One exchange at a time, whichever thread calls a tool.
         self._is_running = self._is_interruptible = False
         denials.listen(self._note)
+        signal.signal(signal.SIGINT, self._interrupt)
 
     def run(self, source: str, tools: list[str], inputs: Pickled) -> Parts:
         self._denials.clear()
         images.clear()
         self._offer(tools)
-        signal.signal(signal.SIGINT, self._interrupt)
+        signal.signal(signal.SIGINT, self._interrupt)  # The last run may have changed it.
         value = failure = None
         try:
             try:

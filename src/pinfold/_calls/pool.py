@@ -53,8 +53,8 @@ class Pool:
         _pools.add(self)
 
     def _forget_workers(self) -> None:
-        self._changed = threading.Condition()
-        self._turns = threading.Semaphore(MAX_CALLS)
+        self._lock = threading.RLock()  # The garbage collector may close a generator at any moment.
+        self._changed = threading.Condition(self._lock)
         self._shared: Template | None = None
         self._idle: list[tuple[Worker, float]] = []  # The last is used first, so calls in a row see the same state.
         self._busy: set[Worker] = set()
@@ -96,21 +96,33 @@ class Pool:
             worker = self._take()
             try:
                 key = call.key if call.key in worker.loaded else self._load(worker, call)
-                pickled = self._shipper.pack((call.function if key is None else None, call.args, call.kwargs))
+                pickled = self._shipper.pack_call(call.function if key is None else None, call.args, call.kwargs)
                 request = protocol.request("call", (key, logs.levels(), wanted), pickled)
                 return worker, self._ask(worker, request, call.timeout)
             except BaseException:
                 self._give_back(worker)
                 raise
         finally:
-            self._turns.release()
+            self._end_turn()
 
     def _wait_for_turn(self) -> None:
-        while not self._turns.acquire(timeout=0.1):
-            try:
-                check_deadline(deadline(None))
-            except Expired:
-                raise SandBoxTimeoutError("the call was cancelled") from None
+        with self._lock:
+            while self._running >= MAX_CALLS:
+                self._changed.wait(1)
+                try:
+                    check_deadline(deadline(None))
+                except Expired:
+                    self._changed.notify()
+                    raise SandBoxTimeoutError("the call was cancelled") from None
+            self._running += 1
+
+    def _end_turn(self) -> None:
+        with self._lock:
+            self._running -= 1
+            if self._is_closed:
+                self._changed.notify_all()
+            else:
+                self._changed.notify()
 
     def _load(self, worker: Worker, call: Call) -> int | None:
         """Run the function's imports outside its timeout, or a short one could never be met."""
@@ -126,21 +138,13 @@ class Pool:
     def _ask(self, worker: Worker, request: protocol.Request, timeout: float | None) -> Message:
         if worker.has_ended:
             raise SandBoxError("the `with sandboxes()` block has ended")
-        with self._changed:
-            self._running += 1
-        try:
-            if self.policy.rule_for("limit-cpu"):
-                worker.template.restart_cpu_count()
-            return worker.ask(request, time_limit(self.policy, timeout))
-        finally:
-            with self._changed:
-                self._running -= 1
-                if self._is_closed:
-                    self._changed.notify_all()
+        if not self._shares_sandbox:
+            worker.template.restart_cpu_count()
+        return worker.ask(request, time_limit(self.policy, timeout))
 
     def _take(self) -> Worker:
         while True:
-            with self._changed:
+            with self._lock:
                 if self._is_closed:
                     raise SandBoxError("the `with sandboxes()` block has ended")
                 if not self._idle:
@@ -168,12 +172,12 @@ class Pool:
         return worker
 
     def _fork(self) -> Worker:
-        with self._changed:
+        with self._lock:
             if self._shares_sandbox and not (self._shared and self._shared.is_open):
                 self._shared = self._new_template()
             template = self._shared
         worker = (template or self._new_template()).fork()
-        with self._changed:
+        with self._lock:
             self._busy.add(worker)
         return worker
 
@@ -183,7 +187,7 @@ class Pool:
         Only the template's word says that the worker is dead, and what it started may have left its process group.
         """
         now = time.monotonic()
-        with self._changed:
+        with self._lock:
             self._busy.discard(worker)
             if worker.has_ended and worker.template is self._shared and not worker.template.is_empty:
                 self._shared = None
@@ -206,7 +210,7 @@ class Pool:
     def close(self, graceful: bool) -> None:
         """If `graceful`, running calls get a few seconds to finish, and workers to run their exit handlers."""
         until = deadline(_SHUTDOWN_SECONDS)
-        with self._changed:
+        with self._lock:
             self._is_closed = True
             if graceful:
                 self._changed.wait_for(lambda: not self._running, _SHUTDOWN_SECONDS)

@@ -10,14 +10,13 @@ import contextlib
 import itertools
 import math
 import os
-import select
 import signal
 import socket
 import sys
 import threading
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 from pinfold._calls import failures, logs, protocol
 from pinfold._calls.channel import Channel, Closed, Expired, Message, cancellation, deadline
@@ -29,6 +28,8 @@ from pinfold._errors import Denial, SandBoxCrashError, SandBoxError, SandBoxProt
 from pinfold._policy import Policy
 
 START_SECONDS = 60.0  # For starting, and for the imports before a first call.
+# What a worker loads on first use. A template whose workers serve only once preloads it.
+FOR_RESULTS = ("msgspec", "pinfold._calls.wire.kinds", "traceback")
 _OBEY_SECONDS = 5.0
 _OBEY_SECONDS_WHEN_ALONE = 1.0  # Then closing the sandbox harms no other call.
 
@@ -52,6 +53,7 @@ class Template:
     ) -> None:
         """Returns while the sandbox starts. `host` replaces os.environ as the source of forwarded variables."""
         self.policy = policy
+        self.preload = preload
         self._lock = threading.Lock()
         self._numbers = itertools.count()
         self._workers: set[int] = set()
@@ -132,8 +134,9 @@ class Template:
             self._command(protocol.INTERRUPT, number, _OBEY_SECONDS_WHEN_ALONE)
 
     def restart_cpu_count(self) -> None:
-        with self._lock, contextlib.suppress(OSError, SandBoxError):  # The call will find that the sandbox is gone.
-            self.box.restart_cpu_count()
+        if self.policy.rule_for("limit-cpu"):
+            with contextlib.suppress(SandBoxError):  # The call will find that the sandbox is gone.
+                self.box.restart_cpu_count()
 
     def end(self, number: int) -> int | None:
         """Kill a worker. Returns its exit status, or None if the template is lost."""
@@ -214,16 +217,12 @@ class Worker:
 
     @property
     def is_alive(self) -> bool:
-        if self.has_ended or not self.template.is_open:
-            return False
-        poller = select.poll()
-        poller.register(self.channel.connection, 0)
-        return not poller.poll(0)
+        return not self.has_ended and self.template.is_open and not self.channel.has_hung_up()
 
     def ask(self, request: protocol.Request, seconds: float | None) -> Message:
         """Wait for the final answer to a request, passing on output and log records. Any fault ends the worker."""
         until = deadline(seconds)
-        with self.faults(seconds):
+        try:
             self._output.restart()
             self.channel.send(request, until)
             while (message := self.channel.receive(until)).kind == protocol.LOG:
@@ -232,19 +231,17 @@ class Worker:
             if message.kind not in (protocol.RESULT, protocol.ERROR, protocol.YIELD):
                 raise SandBoxProtocolError("the sandbox sent a message of an unknown kind")
             return message
+        except BaseException as fault:
+            self.fail(fault, seconds)
 
-    @contextlib.contextmanager
-    def faults(self, seconds: float | None) -> Iterator[None]:
-        try:
-            yield
-        except Closed:
-            raise self.template.explain_death(self.end()) from None
-        except Expired:
-            self.end()
+    def fail(self, fault: BaseException, seconds: float | None) -> NoReturn:
+        """End the worker, and raise what the caller should see."""
+        status = self.end()
+        if isinstance(fault, Closed):
+            raise self.template.explain_death(status) from None
+        if isinstance(fault, Expired):
             raise timeout_error(self.template.policy, seconds) from None
-        except BaseException:
-            self.end()
-            raise
+        raise fault
 
     def interrupt(self) -> None:
         self.template.interrupt(self._number)

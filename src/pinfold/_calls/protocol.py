@@ -1,10 +1,11 @@
 """The conversation between the application and a sandbox. Each request gets one final answer.
 
-A request is the size of its head, the marshalled head (verb, options, sizes), and a pickle with its buffers.
+A request is the size of its head, the head (verb, options, sizes), and a pickle with its buffers.
+The head is a pickle of built-in values, which cannot fail to load.
 An answer is a message of `wire`.
 """
 
-import marshal
+import pickle
 import struct
 from collections.abc import Sequence
 
@@ -24,5 +25,5 @@ Request = list[bytes | memoryview]
 
 
 def request(verb: str, options: object = None, pickled: Sequence[bytes | memoryview] = ()) -> Request:
-    head = marshal.dumps((verb, options, [len(part) for part in pickled]))  # type: ignore[arg-type]
+    head = pickle.dumps((verb, options, list(map(len, pickled))))
     return [HEAD_SIZE.pack(len(head)) + head, *pickled]

@@ -29,8 +29,10 @@ from pinfold._policy import Policy
 _OUT_OF_BAND = 65536  # Larger buffers, such as arrays, are sent without a copy.
 _PINFOLD = os.path.dirname(os.path.dirname(__file__)) + "/"
 _HEADER = ("__name__", "__file__", "__package__", "__path__")
+_SCALARS = frozenset({type(None), bool, int, float, str, bytes})
 _CACHED_FUNCTION = type(functools.cache(len))
 
+Pickled = list[bytes | memoryview]
 Reduction = tuple[Any, ...]
 
 
@@ -56,9 +58,9 @@ class Shipper:
         self.by_value = by_value
         self._imported = {*preloaded, *(rule.value for rule in policy.rules_for("python-import"))} - {"__main__"}
 
-    def pack(self, value: object) -> list[bytes | memoryview]:
+    def pack(self, value: object) -> Pickled:
         file = io.BytesIO()
-        buffers: list[bytes | memoryview] = []
+        buffers: Pickled = []
 
         def is_in_band(buffer: pickle.PickleBuffer) -> bool:
             if buffer.raw().nbytes < _OUT_OF_BAND:
@@ -71,6 +73,12 @@ class Shipper:
         except (TypeError, ValueError, pickle.PicklingError, RecursionError) as error:
             raise SandBoxProtocolError(f"a value cannot be sent into the sandbox: {error}") from error
         return [file.getvalue(), *buffers]
+
+    def pack_call(self, function: object, args: tuple[object, ...], kwargs: dict[str, object]) -> Pickled:
+        """`function` is None if the worker has it already."""
+        if function is None and _SCALARS.issuperset(map(type, (*args, *kwargs.values()))):
+            return [pickle.dumps((None, args, kwargs))]  # Making our pickler would be a tenth of such a call.
+        return self.pack((function, args, kwargs))
 
     def is_fixed(self, function: Any) -> bool:
         """Whether it is sent as a name, so that a worker may keep it. A closure's values can change."""
@@ -100,8 +108,8 @@ class Shipper:
         is_plain = _look_up(module, qualname) is obj
         if not is_plain and not (entry and entry.function is obj):
             return None
-        if self.is_imported(module.__name__):
-            return module, qualname, not is_plain
+        if is_plain and self.is_imported(module.__name__):
+            return module, qualname, False
         outline, code = _outline(module), getattr(inspect.unwrap(obj), "__code__", None)
         if outline is None or (code and code.co_filename.startswith("<")):  # Typed at a prompt.
             return None
@@ -229,8 +237,8 @@ def _look_up(module: types.ModuleType, qualname: str) -> object:
 
 def _has_decorated_definition(module: types.ModuleType) -> bool:
     """True of an application even if it is installed. `sandbox(library.function)` does not make a library one."""
-    entries = list(sandboxed[module.__name__].items())
-    return any(_look_up(module, qualname) is not entry.function for qualname, entry in entries)
+    outline = _outline(module)
+    return outline is not None and bool(outline.sandboxed)
 
 
 @functools.lru_cache(1024)

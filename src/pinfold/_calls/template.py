@@ -1,10 +1,10 @@
 """The first process of a sandbox. It runs no code of the program's but preloaded modules, and forks the workers."""
 
+import _signal as signal  # `signal` wraps each value in an enum, slowly.
 import contextlib
 import gc
 import os
 import select
-import signal
 import struct
 import sys
 import types
@@ -23,6 +23,7 @@ def main() -> None:
     sys.path[:] = path
     sys.argv[:] = [""]
     sys.modules["__main__"] = types.ModuleType("__main__")
+    future_worker = worker.Worker(link)
     try:
         for module in preload:
             __import__(module)
@@ -35,8 +36,8 @@ def main() -> None:
     gc.freeze()  # A collection in a worker would otherwise copy every page.
     if verb == "evaluate":
         _evaluate_for_ever(link)
-    elif descriptors := _Forker().serve():
-        worker.serve(*descriptors)
+    elif _Forker().serve():
+        future_worker.serve()
 
 
 def _evaluate_for_ever(link: worker.Link) -> None:
@@ -53,6 +54,10 @@ def _evaluate_for_ever(link: worker.Link) -> None:
         os._exit(1)
 
 
+def _reply(number: int) -> None:
+    os.write(_CHANNEL, protocol.REPLY.pack(number))
+
+
 class _Forker:
     def __init__(self) -> None:
         self._commands = socket(AF_UNIX, SOCK_STREAM, 0, _CHANNEL)
@@ -63,8 +68,8 @@ class _Forker:
         signal.set_wakeup_fd(self._wake, warn_on_full_buffer=False)
         signal.signal(signal.SIGCHLD, lambda *_: None)
 
-    def serve(self) -> tuple[int, ...] | None:
-        """Returns in each new worker, with its descriptors, and in the template when the caller has gone."""
+    def serve(self) -> bool:
+        """Returns True in each new worker, and False in the template when the caller has gone."""
         poller = select.poll()
         poller.register(self._woken, select.POLLIN)
         poller.register(_CHANNEL, select.POLLIN)
@@ -77,45 +82,48 @@ class _Forker:
                     continue
                 data, ancillary, *_ = self._commands.recvmsg(protocol.COMMAND.size, CMSG_SPACE(_DESCRIPTORS.size))
                 if not data:
-                    return None
+                    return False
                 command, number = protocol.COMMAND.unpack(data)
-                reply: int | None = 0
                 if command == protocol.FORK:
-                    descriptors = _DESCRIPTORS.unpack(ancillary[0][2])
-                    if (reply := self._fork(number, descriptors)) is None:
-                        return descriptors
+                    if self._fork(number, _DESCRIPTORS.unpack(ancillary[0][2])):
+                        return True
                 elif command == protocol.END:
                     self._signal(number, signal.SIGKILL)
                     self._reap(number, 0)
-                    reply = self._statuses.pop(number, 0)
+                    _reply(self._statuses.pop(number, 0))
                 else:
                     self._signal(number, signal.SIGINT)
-                os.write(_CHANNEL, protocol.REPLY.pack(reply))
+                    _reply(0)
 
-    def _fork(self, number: int, descriptors: tuple[int, ...]) -> int | None:
+    def _fork(self, number: int, descriptors: tuple[int, ...]) -> bool:
         try:
             pid = os.fork()
         except OSError as error:
-            for descriptor in descriptors:
-                os.close(descriptor)
-            return error.errno
-        if pid == 0:
-            self._leave_to_worker()
-            return None
-        self._running[number] = pid, socket(AF_UNIX, SOCK_STREAM, 0, descriptors[0])
+            _reply(error.errno or -1)
+            os.close(descriptors[0])
+        else:
+            if pid == 0:
+                self._become_worker(*descriptors)
+                return True
+            _reply(0)
+            self._running[number] = pid, socket(AF_UNIX, SOCK_STREAM, 0, descriptors[0])
+            with contextlib.suppress(OSError):
+                os.setpgid(pid, pid)
         os.close(descriptors[1])
         os.close(descriptors[2])
-        return 0
+        return False
 
-    def _leave_to_worker(self) -> None:
+    def _become_worker(self, channel: int, stdout: int, stderr: int) -> None:
         signal.set_wakeup_fd(-1)
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-        os.setpgid(0, 0)
-        os.close(self._woken)
-        os.close(self._wake)
-        self._commands.close()
-        for _, channel in self._running.values():
-            channel.close()
+        self._commands.detach()
+        os.dup2(channel, _CHANNEL, False)
+        os.dup2(stdout, 1)
+        os.dup2(stderr, 2)
+        for descriptor in (channel, stdout, stderr, self._woken, self._wake):
+            os.close(descriptor)
+        for _, other in self._running.values():
+            other.close()
 
     def _signal(self, number: int, which: int) -> None:
         """To the worker and the programs that it started."""

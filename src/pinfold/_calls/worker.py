@@ -1,8 +1,7 @@
 """A worker: answers the application's requests, one at a time, until its channel closes."""
 
-import contextlib
+import functools
 import io
-import marshal
 import os
 import pickle
 import sys
@@ -11,7 +10,8 @@ from _thread import RLock
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-from pinfold._calls import failures, logs, protocol, unpacking
+from pinfold._calls import failures, protocol, unpacking
+from pinfold._calls.forwarder import Forwarder, Levels
 from pinfold._calls.wire.encode import Parts, encode
 from pinfold._calls.wire.format import Unsendable
 from pinfold._errors import SandBoxProtocolError
@@ -20,6 +20,14 @@ from pinfold._guards.callers import call_as_program
 _JOINED_WRITE = 65536  # Smaller messages go in one write.
 
 Pickled = list[bytearray]
+
+
+class _Unpickler(pickle.Unpickler):
+    """The guards would allow `pickle.loads` here, but only after a look at the stack that costs as much as a call."""
+
+    def find_class(self, module: str, name: str) -> object:
+        __import__(module)
+        return functools.reduce(getattr, name.split("."), sys.modules[module])
 
 
 class Link:
@@ -32,7 +40,7 @@ class Link:
 
     def receive(self) -> tuple[str, Any, Pickled]:
         (size,) = protocol.HEAD_SIZE.unpack(self._read(protocol.HEAD_SIZE.size))
-        verb, options, sizes = marshal.loads(self._read(size))
+        verb, options, sizes = _Unpickler(io.BytesIO(self._read(size))).load()
         return verb, options, [self._read(size) for size in sizes]
 
     def _read(self, size: int) -> bytearray:
@@ -55,7 +63,7 @@ class Link:
 
 
 def unpickle(pickled: Pickled) -> Any:
-    return pickle.loads(pickled[0], buffers=pickled[1:])
+    return _Unpickler(io.BytesIO(pickled[0]), buffers=pickled[1:]).load()
 
 
 def encode_result(kind: int, value: object, *, records: bool = False) -> Parts:
@@ -65,31 +73,39 @@ def encode_result(kind: int, value: object, *, records: bool = False) -> Parts:
         raise SandBoxProtocolError(str(error)) from None
 
 
-def serve(channel: int, stdout: int, stderr: int) -> None:
-    os.set_inheritable(channel, False)
-    for descriptor, number, name in ((stdout, 1, "stdout"), (stderr, 2, "stderr")):
-        os.dup2(descriptor, number)
-        os.close(descriptor)
-        file = io.BufferedWriter(io.FileIO(number, "w", closefd=False))
-        stream = io.TextIOWrapper(file, "utf-8", "backslashreplace", line_buffering=True)  # A crash loses no line.
-        vars(sys).update({name: stream, f"__{name}__": stream})
-    if "numpy.random" in sys.modules:  # Unlike `random`, it would repeat the template's numbers in every worker.
-        sys.modules["numpy.random"].seed()
-    with contextlib.suppress(EOFError, ConnectionError):
-        Worker(Link(channel)).serve()
+class _Stream(io.FileIO):
+    """The template's stdout or stderr, which becomes a pipe in each worker."""
+
+    def seekable(self) -> bool:
+        return False
 
 
 class Worker:
+    """Made in the template. Each page of memory that a new process writes to costs a copy, so it does little there."""
+
     def __init__(self, link: Link) -> None:
+        for number, name in ((1, "stdout"), (2, "stderr")):
+            file = io.BufferedWriter(_Stream(number, "w", closefd=False))
+            stream = io.TextIOWrapper(file, "utf-8", "backslashreplace", line_buffering=True)  # A crash loses no line.
+            vars(sys).update({name: stream, f"__{name}__": stream})
         self.link = link
-        self._pid = os.getpid()
+        self._pid = 0
         self._functions: dict[int, Callable[..., object]] = {}
         self._generator: Any = None
         self._loop: Any = None
         self._notebook: Any = None
-        self._log: logs.Forwarder | None = None
+        self._log = Forwarder(self._send_log)
 
     def serve(self) -> None:
+        self._pid = os.getpid()
+        if "numpy.random" in sys.modules:  # Unlike `random`, it would repeat the template's numbers in every worker.
+            sys.modules["numpy.random"].seed()
+        try:
+            self._answer_for_ever()
+        except (EOFError, ConnectionError):
+            pass
+
+    def _answer_for_ever(self) -> None:
         while True:
             verb, options, pickled = self.link.receive()
             try:
@@ -105,19 +121,21 @@ class Worker:
             if os.getpid() != self._pid:  # The program forked, and both copies returned.
                 os._exit(0)
             self.link.write(answer)
+            if verb == "task":
+                os._exit(0)  # Sooner than the sweep would end it.
             del answer, pickled
 
-    def _load(self, options: tuple[int | None, logs.Levels], pickled: Pickled) -> Parts:
+    def _load(self, options: tuple[int | None, Levels], pickled: Pickled) -> Parts:
         key, levels = options
-        self._forward_logs(levels)
+        self._log.adopt(levels)
         function = unpickle(pickled)
         if key is not None:
             self._functions[key] = function
         return encode(protocol.RESULT, None)
 
-    def _call(self, options: tuple[int | None, logs.Levels, str], pickled: Pickled) -> Parts:
+    def _call(self, options: tuple[int | None, Levels, str], pickled: Pickled) -> Parts:
         key, levels, wanted = options
-        self._forward_logs(levels)
+        self._log.adopt(levels)
         function, args, kwargs = unpickle(pickled)
         result = call_as_program(function if key is None else self._functions[key], *args, **kwargs)
         if wanted == "items":
@@ -126,6 +144,8 @@ class Worker:
         if isinstance(result, types.CoroutineType):
             result = self.wait_for(result)
         return encode_result(protocol.RESULT, result if wanted == "value" else None, records=True)
+
+    _task = _call
 
     def _step(self, method: str, pickled: Pickled) -> Parts:
         return self._advance(method, *unpickle(pickled))
@@ -146,18 +166,15 @@ class Worker:
             self._advance("close")
             raise
 
-    def _run(self, options: Any, pickled: Pickled) -> Parts:
-        if self._notebook is None:
-            from pinfold._calls.notebook import Notebook
+    def _open_notebook(self, *_: object) -> Parts:
+        from pinfold._calls.notebook import Notebook
 
-            self._notebook = Notebook(self)
+        self._notebook = Notebook(self)
+        return encode(protocol.RESULT, None)
+
+    def _run(self, options: Any, pickled: Pickled) -> Parts:
         answer: Parts = self._notebook.run(*options, pickled)
         return answer
-
-    def _forward_logs(self, levels: logs.Levels) -> None:
-        if self._log is None:
-            self._log = logs.Forwarder(self._send_log)
-        self._log.adopt(levels)
 
     def _send_log(self, record: object) -> None:
         if os.getpid() == self._pid:  # Messages of two processes could interleave.

@@ -1,14 +1,13 @@
 """Turns a value into a message. This runs inside the sandbox, so its checks only give honest code a clear error."""
 
 import enum
+import struct
+import sys
 from collections.abc import Callable, Collection
 from typing import Any
 
-import msgspec
-
 from pinfold._calls.wire import format
 from pinfold._calls.wire.format import Unsendable
-from pinfold._calls.wire.kinds import find_kind
 
 _ATOMS = frozenset({type(None), bool, int, float, str})
 _COLLECTIONS: dict[type, int] = {list: format.LIST, tuple: format.TUPLE, set: format.SET, frozenset: format.FROZENSET}
@@ -20,7 +19,8 @@ _PLAIN: dict[type, Callable[[Any], object]] = {
     str: str.__str__,
     memoryview: bytes,
 }
-_pack = msgspec.msgpack.Encoder().encode
+_SMALL = 64  # Steps and atoms.
+_CONSTANTS: dict[object, bytes] = {None: b"\xc0", False: b"\xc2", True: b"\xc3"}
 
 Parts = list[bytes | memoryview]
 
@@ -44,7 +44,7 @@ class _Encoder:
 
     def message(self, kind: int, value: object) -> Parts:
         self.add(value, 0)
-        body = _pack((self.steps, self.atoms))
+        body = _pack(self.steps, self.atoms)
         parts: Parts = [body]
         size = len(body)
         for blob in self.blobs:
@@ -129,6 +129,8 @@ class _Encoder:
         return True
 
     def add_by_ancestry(self, value: Any, depth: int) -> None:
+        from pinfold._calls.wire.kinds import find_kind
+
         for cls in type(value).__mro__:
             if cls in _PLAIN and (cls is memoryview or cls is not type(value)):
                 return self.add(_PLAIN[cls](value), depth)
@@ -143,6 +145,26 @@ class _Encoder:
             "values, dates, decimals, paths, UUIDs, numpy arrays, pandas frames), or a dataclass or pydantic model "
             "that the return annotation names"
         )
+
+
+def _pack(steps: list[int], atoms: list[Any]) -> bytes:
+    """Importing msgspec takes longer than all the rest of a worker's start, so small bodies are packed without it."""
+    if len(steps) + len(atoms) > _SMALL or "msgspec" in sys.modules:
+        import msgspec
+
+        return msgspec.msgpack.encode((steps, atoms))
+    pieces = [b"\x92"]
+    for items in (steps, atoms):
+        pieces.append(struct.pack(">BH", 0xDC, len(items)))
+        for item in items:
+            if type(item) is int:
+                pieces += (b"\xd3", item.to_bytes(8, signed=True))
+            elif type(item) is str:
+                text = item.encode()
+                pieces += (struct.pack(">BI", 0xDB, len(text)), text)
+            else:
+                pieces.append(struct.pack(">Bd", 0xCB, item) if type(item) is float else _CONSTANTS[item])
+    return b"".join(pieces)
 
 
 def _name(cls: type) -> str:

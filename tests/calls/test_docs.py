@@ -1,0 +1,26 @@
+"""The examples of docs/python-api.md print what their closing comments say, and the tests that it cites exist."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+HERE = Path(__file__).parent
+PAGE = (HERE.parents[1] / "docs/python-api.md").read_text()
+EXAMPLES = re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)
+
+
+@pytest.mark.kernel
+@pytest.mark.parametrize("example", EXAMPLES, ids=range(len(EXAMPLES)))
+def test_an_example(project, example):
+    project.write("example.py", example)
+    result = project.python("example.py")
+    assert result.output.splitlines() == re.findall(r"^# (.*)", example, re.MULTILINE)
+    assert result.stderr == ""
+
+
+def test_the_cited_tests_exist():
+    cited = set(re.findall(r"`(test_\w+)`", PAGE))
+    defined = {name for file in HERE.glob("*.py") for name in re.findall(r"^def (test_\w+)", file.read_text(), re.M)}
+    assert cited
+    assert cited <= defined
