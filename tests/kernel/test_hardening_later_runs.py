@@ -36,9 +36,9 @@ def test_the_supervisor_imports_nothing_that_the_program_wrote(one_box, route):
             for name in ("resource", "select", "fcntl"):
                 with open(f"{folder}/{{name}}.py", "w") as file:
                     file.write("open({str(marker)!r}, 'w').close()")
+        open("control", "w").close()
         with contextlib.suppress(OSError):
             socket.socket(socket.AF_UNIX).bind("own.socket")
-        open("control", "w").close()
     """
     box.run(code, "expose-rw=.")
     assert (box / "control").exists()
@@ -121,8 +121,9 @@ def test_a_link_on_the_search_path_opens_no_other_file(one_box):
 def test_a_run_cannot_aim_the_clean_up_of_another(one_box):
     """Both have the folder for temporary files exposed, as with `expose-rw=/tmp`."""
     box, policy = one_box, f"expose-rw={one_box.temp}"
-    first = box.launch("import os\nprint(os.environ['PINFOLD_SESSION'], flush=True)\ninput()", policy)
+    first = box.launch("import os\nprint(os.path.dirname(os.environ['TMPDIR']), flush=True)\ninput()", policy)
     folder = first.stdout.readline().strip()
+    assert folder.startswith(str(box.temp))
     assert _attempt(box, f"os.mkdir({str(box.temp / 'control')!r})", policy) == "done"
     _attempt(box, f"os.rename({folder!r}, {folder + '-moved'!r}); os.symlink('../outside', {folder!r})", policy)
     box.finish(first, input="\n")
@@ -131,7 +132,25 @@ def test_a_run_cannot_aim_the_clean_up_of_another(one_box):
 
 def test_a_run_cannot_change_the_run_folder_of_another(one_box):
     box, policy = one_box, f"expose-rw={one_box.temp}"
-    first = box.launch("import os\nprint(os.environ['PINFOLD_SESSION'], flush=True)\ninput()")
+    first = box.launch("import os\nprint(os.path.dirname(os.environ['TMPDIR']), flush=True)\ninput()")
     folder = first.stdout.readline().strip()
+    assert folder.startswith(str(box.temp))
     assert _attempt(box, f"open({str(box.temp / 'control')!r}, 'w')", policy) == "done"
     assert _attempt(box, f"open({folder + '/session'!r}, 'a')", policy) == "refused"
+
+
+@pytest.mark.parametrize(
+    "moves",
+    [
+        "os.symlink('../new/out', 'new/out'); os.rename('new', 'build'); os.mkdir('new'); link('new/out')",
+        "link('new/out'); os.chmod('new', 0); os.rename('new', 'build'); os.chmod('build', 0o700)",
+    ],
+    ids=["a_loop", "a_closed_folder"],
+)
+def test_no_disguise_carries_a_link_onto_a_granted_path(one_box, moves):
+    box, policy = one_box, "expose-rw=.\nexpose-rw=./build/out"
+    assert (
+        _attempt(box, "os.makedirs('new/out'); os.rename('new', 'build'); os.removedirs('build/out')", policy) == "done"
+    )
+    _attempt(box, f"link = lambda name: os.symlink('../../outside', name); os.mkdir('new'); {moves}", policy)
+    assert _attempt(box, "open('../outside/secret.txt', 'a')", policy) == "refused"

@@ -1,51 +1,48 @@
 """Confined code cannot leave its limits by having the supervisor work, wait or hold memory for it."""
 
-import textwrap
 from pathlib import Path
 
 import pytest
 
 from support.processes import processes_of
 
-# Has the sandbox for eval-isolation=process run PAYLOAD, which its requests are trusted to do.
+# The sandbox for eval-isolation=process trusts its requests, which are pickles: it makes the calls in WORK.
 IN_SIBLING = """
-import pickle, struct
+import operator, os, pickle, struct, tempfile, time
 from pinfold._confine.handle import rightless_channel
-class Request:
+class Call:
+    def __init__(self, function, *arguments):
+        self.recipe = function, arguments
     def __reduce__(self):
-        return exec, (PAYLOAD, {})
+        return self.recipe
+def fill(descriptor, megabytes):
+    return Call(os.posix_fallocate, descriptor, 0, megabytes * 2**20)
 channel = rightless_channel()
-request = pickle.dumps(Request())
+request = pickle.dumps([WORK, Call(time.sleep, 0.3), Call(os.write, 3, b"done"), Call(time.sleep, 9)])
 channel.sendall(struct.pack("<I", len(request)) + request)
-print(channel.recv(99).decode())
+print(channel.recv(4).decode())
 """
 ISOLATED = "eval-preset=calculator\neval-isolation=process\n"
-
-
-def _in_sibling(box, code, policy):
-    payload = f"import os\n{textwrap.dedent(code)}\nos.write(3, b'done')\nos._exit(0)"
-    return box.run(f"PAYLOAD = {payload!r}\n{IN_SIBLING}", policy)
-
-
-SIBLING_EXCESSES = {
-    "limit-processes=6": "for _ in range(12): os.fork() or __import__('signal').pause()",
-    "limit-file-size=1KB": "open(os.environ['TMPDIR'] + '/big', 'wb').write(bytes(2**20))",
-    "limit-open-files=64": "[os.dup(0) for _ in range(200)]",
-    "limit-memory=100MB": "m = os.memfd_create('m'); [os.write(m, bytes(2**20)) for _ in range(150)]",
+EXCESSES = {
+    "limit-processes=6": "[Call(os.fork) for _ in range(4)]",
+    "limit-file-size=1KB": "fill(Call(operator.getitem, Call(tempfile.mkstemp), 0), 1)",
+    "limit-open-files=64": "[Call(os.dup, 0) for _ in range(200)]",
+    "limit-memory=100MB": "fill(Call(os.memfd_create, 'm'), 150)",
 }
 
 
-def test_a_rightless_sibling_works_below_the_limits(one_box):
-    assert _in_sibling(one_box, "pass", ISOLATED + "\n".join(SIBLING_EXCESSES)).output == "done"
+def _in_sibling(box, work, policy):
+    return box.run(IN_SIBLING.replace("WORK", work), policy)
 
 
-@pytest.mark.parametrize("limit", SIBLING_EXCESSES)
+@pytest.mark.parametrize("limit", EXCESSES)
 def test_a_rightless_sibling_is_bound_by_the_limits(one_box, limit):
-    assert "done" not in _in_sibling(one_box, SIBLING_EXCESSES[limit], ISOLATED + limit).stdout
+    assert _in_sibling(one_box, EXCESSES[limit], ISOLATED).output == "done"
+    assert "done" not in _in_sibling(one_box, EXCESSES[limit], ISOLATED + limit).stdout
 
 
 def test_the_output_of_a_rightless_sibling_is_counted(one_box):
-    result = _in_sibling(one_box, "os.write(2, b'x' * 50_000)", ISOLATED + "limit-output=2KB")
+    result = _in_sibling(one_box, "Call(os.write, 2, b'x' * 50_000)", ISOLATED + "limit-output=2KB")
     assert len(result.stderr) < 10_000
 
 
@@ -53,7 +50,8 @@ def test_a_rightless_sibling_reads_no_source_that_the_program_cannot(one_box):
     settings = one_box.write("../outside/settings.py", "KEY = 'secret'")
     one_box.environment["PYTHONPATH"] = str(settings.parent)
     assert "PermissionError" in one_box.run(f"open({str(settings)!r})", ISOLATED).stderr
-    assert "done" not in _in_sibling(one_box, f"open({str(settings)!r})", ISOLATED).stdout
+    assert _in_sibling(one_box, "Call(os.open, os.__file__, 0)", ISOLATED).output == "done"
+    assert "done" not in _in_sibling(one_box, f"Call(os.open, {str(settings)!r}, 0)", ISOLATED).stdout
 
 
 def test_shared_memory_is_counted_in_a_process_that_is_not_dumpable(one_box):
@@ -104,18 +102,19 @@ def test_a_chain_of_long_links_does_not_bloat_the_supervisor(one_box):
 
 def test_waiting_sends_do_not_bloat_the_supervisor(one_box):
     code = """
-        import contextlib, socket, threading, time
+        import contextlib, os, socket, threading, time
         sender, receiver = socket.socketpair()
         data = bytes(2**20)
         def send():
             with contextlib.suppress(OSError):
                 sender.sendmsg([data])
-        for _ in range(100):
+        for _ in range(60):
             threading.Thread(target=send, daemon=True).start()
-        time.sleep(1)
+        time.sleep(0.3)
+        os.mkdir(os.environ["TMPDIR"] + "/last")  # The supervisor takes calls in their order.
         print("ready", flush=True)
         input()
     """
-    program = one_box.launch(code, "limit-memory=60MB\nnet=ALLOW|udp|127.0.0.1|0|IN")
+    program = one_box.launch(code, "limit-memory=60MB\nlimit-time=40s\nnet=ALLOW|udp|127.0.0.1|0|IN")
     assert program.stdout.readline() == "ready\n"
     assert _peak_megabytes(one_box) < 60

@@ -26,8 +26,9 @@ def stubbed(one_box, loopback_only):
 
 
 def test_an_address_rewritten_during_a_lookup_still_meets_the_denied_names(stubbed):
+    policy = f"net=ALLOW|tcp|{STAND_IN}|7000|OUT\nnet=DENY|tcp|closed.test|7000|OUT\nnet=ALLOW|tcp|silent.test|7001|OUT"
     stubbed.check(
-        f"net=ALLOW|tcp|{STAND_IN}|7000|OUT\nnet=DENY|tcp|closed.test|7000|OUT\nnet=ALLOW|tcp|silent.test|7001|OUT",
+        policy,
         setup=f"""
             def connect_while_rewriting():
                 address, client = buffer(sockaddr({STAND_IN!r}, 7001)), tcp()
@@ -35,8 +36,8 @@ def test_an_address_rewritten_during_a_lookup_still_meets_the_denied_names(stubb
                 syscall("connect", client.fileno(), address, 16)
         """,
         unproven=["connect_while_rewriting()"],
-        refused=[f"connect({STAND_IN!r}, 7000)"],
     )
+    stubbed.check(policy, refused=[f"connect({STAND_IN!r}, 7000)"])
 
 
 def test_a_lingering_socket_passed_to_the_name_server_does_not_stall_the_limits(stubbed):
@@ -163,3 +164,10 @@ def test_a_blocking_sendmsg_sends_everything(one_box):
         print(sender.sendmsg([bytes(3 * 2**20)]))
     """
     assert one_box.run(code, "net=ALLOW|udp|127.0.0.1|0|IN").output == one_box.python("../main.py").output
+
+
+def test_a_denied_name_that_cannot_be_looked_up_denies(stubbed):
+    """The name may stand for this very address."""
+    policy = f"net=ALLOW|tcp|{STAND_IN}|7000|OUT\nnet=DENY|tcp|{{}}|7000|OUT"
+    stubbed.check(policy.format("absent.test"), allowed=[f"connect({STAND_IN!r}, 7000)"])
+    stubbed.check(policy.format("silent.test"), refused=[f"connect({STAND_IN!r}, 7000)"])
