@@ -44,16 +44,19 @@ def test_nothing_is_left_behind(box, ending):
     assert (box.root / "outside/secret.txt").read_text() == "secret"
 
 
-def test_a_very_deep_temporary_tree_is_removed(box):
+def test_a_very_deep_temporary_tree_is_removed(one_box):
+    """Deeper than Python's recursion limit, and longer than any path."""
     code = """
         import os
         os.chdir(os.environ["TMPDIR"])
+        os.mkdir("tree")
         for _ in range(1100):
-            os.mkdir("d")
-            os.chdir("d")
+            os.mkdir("top")
+            os.rename("tree", "top/tree")
+            os.rename("top", "tree")
     """
-    assert box.run(code).output == ""
-    assert_nothing_left(box)
+    assert one_box.run(code).output == ""
+    assert_nothing_left(one_box)
 
 
 def test_a_process_that_keeps_changing_its_id_is_caught(box):

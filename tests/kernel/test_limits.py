@@ -1,14 +1,12 @@
 """Each limit holds for the whole tree and names itself. Every program here is bounded without its limit too."""
 
-import os
 import textwrap
 
 import pytest
 
+from support.host import require
 from support.processes import assert_nothing_left
-
-# An emulated machine needs longer to reach the first line of the program.
-SLOWDOWN = float(os.environ.get("TEST_SLOWDOWN", "1"))
+from support.project import SLOWDOWN
 
 
 def _assert_ended_by(result, key, status):
@@ -57,7 +55,7 @@ def test_limit_cpu_counts_children_that_live_for_a_moment(one_box):
     code = f"""
         import contextlib, os, signal, time
         signal.signal(signal.SIGCHLD, signal.SIG_IGN)
-        for _ in range(200 * {int(SLOWDOWN)}):
+        for _ in range(200 * {SLOWDOWN}):
             if os.fork() == 0:
                 while time.process_time() < 0.008:
                     pass
@@ -75,7 +73,8 @@ HOARDS = {
     "shared_mapping": "hide(mmap.mmap(-1, SIZE))",
     "mapping_of_dev_zero": "hide(mmap.mmap(os.open('/dev/zero', os.O_RDWR), SIZE))",
     "memfd": "fill(ctypes.CDLL(None).memfd_create(b'm', 0))",
-    "unlinked_shared_memory": "fill(os.open(name, os.O_CREAT | os.O_RDWR), name)",
+    "file_on_tmpfs": "fill(os.open(f'/dev/shm/pinfold-{time.time_ns()}', os.O_CREAT | os.O_RDWR))",
+    "unnamed_file_on_tmpfs": "fill(os.open(os.environ['TMPDIR'], os.O_TMPFILE | os.O_RDWR))",
     "one_large_shared_mapping": "mmap.mmap(-1, 4 * SIZE)",
 }
 # Here the request itself fails, and the program with it.
@@ -86,14 +85,13 @@ REFUSED_HOARDS = {"memfd", "one_large_shared_mapping"}
 def test_limit_memory_counts_what_an_rlimit_misses(box, hoard):
     code = f"""
         import ctypes, mmap, os, time
-        SIZE, kept, name = 30 * 2**20, [], "/dev/shm/pinfold-test-%d" % time.time_ns()
+        SIZE, kept = 30 * 2**20, []
         def hide(memory):
             for _ in range(30):
                 memory.write(b"x" * 2**20)
                 memory.madvise(mmap.MADV_DONTNEED)  # The pages stay, but leave the resident size.
             kept.append(memory)
-        def fill(descriptor, name=None):
-            name and os.unlink(name)
+        def fill(descriptor):
             for _ in range(30):
                 os.write(descriptor, b"x" * 2**20)
         for _ in range(4):
@@ -101,6 +99,10 @@ def test_limit_memory_counts_what_an_rlimit_misses(box, hoard):
         time.sleep(5 * {SLOWDOWN})
         print("survived")
     """
+    if hoard.endswith("on_tmpfs"):
+        require("unshare")
+        script = 'mount -t tmpfs -o size=200m tmpfs "$TMPDIR" && exec "$@"'
+        box.wrap = lambda command: ["unshare", "--map-root-user", "--mount", "sh", "-c", script, "sh", *command]
     result = box.run(code, "limit-memory=80MB")
     _assert_ended_by(result, "limit-memory", 1 if hoard in REFUSED_HOARDS else 137)
 

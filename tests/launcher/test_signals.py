@@ -124,10 +124,10 @@ def test_ctrl_z_stops_the_job_and_fg_resumes_it(project, any_provider):
 
 
 def test_the_interactive_prompt_is_confined(project, any_provider):
-    project.prepare("", "python-import=math", provider=any_provider)
+    project.prepare("", "python-import=math\nenv=TERM=xterm", provider=any_provider)
     project.write("secret", "x")
     with Terminal() as terminal:
-        program = project.start([*project.command, "run"], env={"TERM": "xterm"}, **terminal.controlling())
+        program = project.start([*project.command, "run"], **terminal.controlling())
         for typed, answer in [
             ("import math; math.factorial(10)", "3628800"),
             ("open('secret')", "expose-ro=./secret"),

@@ -14,7 +14,7 @@ uname -srv
 cd /project
 mapfile -t arguments <arguments
 setpriv --reuid nobody --regid nogroup --clear-groups \
-    env -i CI=true TEST_SLOWDOWN=20 HOME=/project PATH=/usr/bin LANG=C.UTF-8 \
-    /opt/venv/bin/python -m pytest --quiet --color=no --tb=short --timeout=600 "${arguments[@]}" </dev/null
+    env -i CI=true TEST_SLOWDOWN=10 HOME=/project PATH=/usr/bin LANG=C.UTF-8 \
+    /opt/venv/bin/python -m pytest --verbose --color=no --tb=short --timeout=600 "${arguments[@]}" </dev/null
 echo "pytest ended with $?"
 busybox poweroff -f

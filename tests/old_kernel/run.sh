@@ -33,8 +33,8 @@ cp -r pyproject.toml docs tests "$root/project"
 chroot "$root" sh -c '/opt/venv/bin/pip --isolated install --quiet --no-index --no-deps --force-reinstall /project/*.whl'
 chroot "$root" chown -R nobody: /project
 install -m 755 tests/old_kernel/init.sh "$root/run-tests"
-# The kernel is really old here, so the hosts that imitate an old one are left out.
-(($#)) || set -- tests/kernel -k 'not abi and not no_userns'
+# Emulation is slow, so by default the imitated hosts are left out. So are the constants, which need a compiler.
+(($#)) || set -- tests/kernel --ignore tests/kernel/test_constants.py -k 'not abi and not no_userns and not docker'
 printf '%s\n' "$@" >"$root/project/arguments"
 
 trap 'rm -f "$work/disk.img"' EXIT

@@ -10,7 +10,9 @@ from pathlib import Path
 
 PINFOLD = str(Path(sys.executable).with_name("pinfold"))
 PYTHON_SB = str(Path(sys.executable).with_name("python-sb"))
-TIMEOUT = 60
+# How many times slower than real hardware this machine is, if it is emulated.
+SLOWDOWN = int(os.environ.get("TEST_SLOWDOWN", "1"))
+TIMEOUT = 60 * SLOWDOWN
 
 
 class Result(subprocess.CompletedProcess):
