@@ -105,7 +105,11 @@ class Sandbox:
                     if self._outcome is None:
                         self._launcher.kill()
                         self._outcome = Outcome(-9)
-                    self._launcher.wait()
+                    try:
+                        self._launcher.wait(_SECONDS_TO_OBEY)
+                    except subprocess.TimeoutExpired:
+                        self._launcher.kill()
+                        self._launcher.wait()
                     self._control.close()
         else:
             self._control.close()
