@@ -1,13 +1,12 @@
 PYTHON ?= python3
 VENV ?= .venv
-EXTRAS ?= dev
 TESTS ?=
 FUZZ_SECONDS ?= 600
 
 BIN := $(abspath $(VENV))/bin
 INSTALLED := $(VENV)/.installed
 
-.PHONY: setup demo test lint bench stress fuzz old-kernel
+.PHONY: setup setup-integrations demo test lint bench stress fuzz old-kernel
 
 # Confined code cannot write bytecode for Pinfold, so it is compiled here.
 setup: $(INSTALLED)
@@ -16,8 +15,11 @@ setup: $(INSTALLED)
 $(INSTALLED): pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Pinfold needs Python 3.11 or later: set PYTHON")'
 	$(PYTHON) -m venv "$(VENV)"
-	"$(BIN)/python" -m pip install --quiet --editable '.[$(EXTRAS)]'
+	"$(BIN)/python" -m pip install --quiet --editable '.[dev]'
 	@touch "$@"
+
+setup-integrations: setup
+	"$(BIN)/python" -m pip install --quiet --editable '.[dev-integrations]'
 
 demo: setup
 	@PATH="$(BIN):$$PATH" sh examples/demo/run.sh
