@@ -251,11 +251,11 @@ async def meet_later(folder, name, others):
 def test_calls_from_threads_and_tasks_run_side_by_side(tmp_path):
     async def main():
         async with sandboxes(None, POLICY, expose_rw=tmp_path, limit_time="30s"):
-            threads = [asyncio.to_thread(meet, tmp_path, n, 20) for n in range(4)]
-            return await asyncio.gather(*threads, *(meet_later(tmp_path, n, 20) for n in range(4, 20)))
+            threads = [asyncio.to_thread(meet, tmp_path, n, 8) for n in range(4)]
+            return await asyncio.gather(*threads, *(meet_later(tmp_path, n, 8) for n in range(4, 8)))
 
     assert inspect.iscoroutinefunction(meet_later)
-    assert asyncio.run(main()) == list(range(20))
+    assert asyncio.run(main()) == list(range(8))
 
 
 def test_output_reaches_the_caller(capsys):

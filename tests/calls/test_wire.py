@@ -23,11 +23,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pinfold import SandBoxProtocolError
-from pinfold._calls.wire import format
+from pinfold._calls.wire import format, records
 from pinfold._calls.wire.decode import decode, decode_header
 from pinfold._calls.wire.encode import encode
 from pinfold._calls.wire.format import Unsendable
-from pinfold._calls.wire.records import rebuild
+from pinfold._calls.wire.tables import Tables
 
 seeded = settings(derandomize=True, max_examples=60, deadline=None, database=None)
 
@@ -40,6 +40,10 @@ def read(message):
 
 def cross(value, **options):
     return read(b"".join(encode(0, value, **options)))
+
+
+def rebuild(value, hint):
+    return records.rebuild(value, hint, Tables())
 
 
 def forged(steps, atoms=(), blob=b""):
@@ -318,7 +322,7 @@ def test_a_forged_message_is_refused_without_importing_or_allocating(attack):
 
 
 def test_keys_that_collide_do_not_take_quadratic_time(monkeypatch):
-    monkeypatch.setattr("pinfold._calls.wire.decode._HASHING_SECONDS", 0.1)
+    monkeypatch.setattr("pinfold._calls.wire.tables._SECONDS", 0.1)
 
     def as_a_set(step):
         message = bytearray().join(encode(0, [n * step for n in range(9, 30_000)]))
@@ -328,6 +332,18 @@ def test_keys_that_collide_do_not_take_quadratic_time(monkeypatch):
     assert len(as_a_set(sys.hash_info.modulus + 1)) == 29_991
     with pytest.raises(SandBoxProtocolError, match="chosen to collide"):
         as_a_set(sys.hash_info.modulus)
+    disguised = {records.Record("Number", True, n * sys.hash_info.modulus) for n in range(30_000)}
+    with pytest.raises(format.Malformed, match="chosen to collide"):
+        rebuild(disguised, typing.Any)
+
+
+def test_many_labels_that_pandas_would_hash_must_be_sorted_or_text():
+    numbers = np.arange(50_000)
+    for labels in (numbers, numbers[::-1].astype(str)):
+        assert len(cross(pd.CategoricalIndex([], labels)).categories) == len(numbers)
+    for index in (pd.CategoricalIndex([], numbers[::-1]), pd.MultiIndex([numbers[::-1]], [[]])):
+        with pytest.raises(SandBoxProtocolError, match="as much work"):
+            cross(index)
 
 
 class Colour(enum.Enum):

@@ -23,6 +23,7 @@ from pinfold._calls.channel import Channel, Closed, Expired, Message, cancellati
 from pinfold._calls.limits import limit_error, timeout_error
 from pinfold._calls.wire.format import Unsendable
 from pinfold._calls.wire.records import rebuild, return_hint
+from pinfold._calls.wire.tables import Tables
 from pinfold._confine.handle import Sandbox
 from pinfold._errors import Denial, SandBoxCrashError, SandBoxError, SandBoxProtocolError, SandBoxTimeoutError
 from pinfold._policy import Policy
@@ -309,7 +310,7 @@ def value_of(message: Message, function: object, *, hint_of: Any = lambda hint: 
     if not message.has_records:
         return message.value
     try:
-        return rebuild(message.value, hint_of(return_hint(function)))
+        return rebuild(message.value, hint_of(return_hint(function)), Tables())
     except Unsendable as error:
         raise SandBoxProtocolError(str(error)) from None
     except Exception as error:

@@ -1,7 +1,6 @@
 """Turns a hostile worker's bytes into a value, or raises SandBoxProtocolError. This is the trust boundary."""
 
-import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Annotated, Any
 
 import msgspec
@@ -10,6 +9,7 @@ from pinfold._calls.wire import format
 from pinfold._calls.wire.format import Malformed
 from pinfold._calls.wire.kinds import find_kind
 from pinfold._calls.wire.records import Record
+from pinfold._calls.wire.tables import KEYS_BETWEEN_CHECKS, Tables
 from pinfold._errors import SandBoxProtocolError
 
 # What is charged against MAX_DECODED.
@@ -17,9 +17,6 @@ _COST_OF_BODY_BYTE = 3  # Beyond the byte itself: one wide character makes a who
 _COST_OF_ITEM = 64
 _COST_OF_CONTAINER = 128
 
-# Keys that are chosen to collide make a table take quadratic time, so filling tables has a budget of CPU time.
-_HASHING_SECONDS, _HASHING_SECONDS_PER_KEY = 1.0, 5e-6
-_KEYS_BETWEEN_CHECKS = 32
 _MAX_NESTED_SETS = 2  # Comparing colliding sets of colliding sets of ... could not be stopped.
 
 _Steps = Annotated[list[int], msgspec.Meta(max_length=2 * format.MAX_VALUES + 2)]
@@ -62,7 +59,7 @@ class _Decoder:
         self.end = body_size  # Of the last blob.
         self.values = 0
         self.cost = len(payload) + _COST_OF_BODY_BYTE * body_size
-        self.hashing_seconds = _HASHING_SECONDS
+        self.tables = Tables()
         self.has_records = False
 
     def value(self, depth: int, sets: int) -> Any:
@@ -78,7 +75,7 @@ class _Decoder:
         if step == format.DICT:
             keys = self.sequence(depth, sets + 1)
             pairs = zip(keys, self.sequence(depth, sets), strict=True)
-            return dict(pairs) if len(keys) <= _KEYS_BETWEEN_CHECKS else self.fill({}, list(pairs))
+            return dict(pairs) if len(keys) <= KEYS_BETWEEN_CHECKS else self.fill({}, list(pairs))
         if step in (format.SET, format.FROZENSET):
             members = self.fill(set(), self.sequence(depth, sets + 1))
             return members if step == format.SET else frozenset(members)
@@ -113,19 +110,13 @@ class _Decoder:
     def charge(self, cost: int) -> None:
         self.cost += cost
         if self.cost > format.MAX_DECODED:
-            raise Malformed(f"a value that would take more than {format.MAX_DECODED:,} bytes of memory")
+            raise Malformed(
+                f"a value that would take more than {format.MAX_DECODED:,} bytes of memory, or as much work"
+            )
 
     def fill(self, table: Any, entries: Sequence[object]) -> Any:
         self.charge(_COST_OF_CONTAINER + _COST_OF_ITEM * len(entries))
-        update: Callable[[Sequence[object]], None] = table.update
-        for start in range(0, len(entries), _KEYS_BETWEEN_CHECKS):
-            batch = entries[start : start + _KEYS_BETWEEN_CHECKS]
-            before = time.thread_time()
-            update(batch)
-            self.hashing_seconds += _HASHING_SECONDS_PER_KEY * len(batch) - (time.thread_time() - before)
-            if self.hashing_seconds < 0:
-                raise Malformed("keys that were chosen to collide")
-        return table
+        return self.tables.fill(table, entries)
 
     def blob(self) -> memoryview:
         start, size = self.end + -self.end % format.ALIGNMENT, next(self.steps)

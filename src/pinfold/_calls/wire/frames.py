@@ -100,10 +100,19 @@ def _cost(*columns: Column) -> int:
         match column:
             case ("arrow", _, _, int(length), _):
                 total += 16 * abs(length)
+            case ("category", np.ndarray() as codes, pd.Index() as categories, _):
+                total += codes.nbytes + _cost_of_hashing(categories)
             case (_, np.ndarray() as values, *_):
                 total += values.nbytes
         total += _OBJECT_COST
     return total
+
+
+def _cost_of_hashing(labels: Any) -> int:
+    """pandas checks categories and levels for duplicates with a hash table, which numbers can be chosen to stall."""
+    if labels.inferred_type == "string" or (labels.is_monotonic_increasing and (labels[1:] != labels[:-1]).all()):
+        return 0  # Text has a secret hash, and sorted labels need no table.
+    return len(labels) ** 2 // 2
 
 
 def _short(frequency: str) -> str:
@@ -183,7 +192,7 @@ KINDS = {
         lambda index: (list(index.levels), [np.asarray(codes) for codes in index.codes], list(index.names)),
         (list, list, list),
         _build_multi_index,
-        lambda *_: _cost(),
+        lambda levels, *_: _cost() + sum(map(_cost_of_hashing, levels)),
     ),
     "pandas.Timestamp": Kind(
         lambda value: (value.to_datetime64(), split_zone(value.tzinfo, value)), (np.datetime64, ZONE), _build_timestamp

@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from pinfold._calls.wire.format import Malformed, Unsendable
+from pinfold._calls.wire.tables import Tables
 
 
 class Record:
@@ -25,21 +26,25 @@ class Record:
         self.name, self.is_plain, self.content = name, is_plain, content
 
 
-def rebuild(value: Any, hint: Any) -> Any:
+def rebuild(value: Any, hint: Any, tables: Tables) -> Any:
     """`value` with each Record replaced. Other data is left as it is: as in plain Python, hints do not check it."""
     cls = type(value)
     if cls is Record:
-        return _rebuild_record(value, hint)
+        return _rebuild_record(value, hint, tables)
     if cls in (list, set, frozenset, collections.deque):
         item_hint = _item_hints(hint, cls, 1)[0]
-        items = [rebuild(item, item_hint) for item in value]
-        return cls(items, value.maxlen) if cls is collections.deque else cls(items)
+        items = [rebuild(item, item_hint, tables) for item in value]
+        if cls is collections.deque:
+            return cls(items, value.maxlen)
+        return items if cls is list else cls(tables.fill(set(), items))
     if cls is tuple:
-        return tuple(map(rebuild, value, _item_hints(hint, cls, len(value))))
+        return tuple(rebuild(*pair, tables) for pair in zip(value, _item_hints(hint, cls, len(value)), strict=True))
     if isinstance(value, dict):
         fields = next((_field_hints(option) for option in _options(hint) if typing.is_typeddict(option)), {})
         key_hint, item_hint = _item_hints(hint, cls, 2)
-        return cls({rebuild(key, key_hint): rebuild(item, fields.get(key, item_hint)) for key, item in value.items()})
+        keys = [rebuild(key, key_hint, tables) for key in value]
+        items = [rebuild(item, fields.get(key, item_hint), tables) for key, item in value.items()]
+        return cls(tables.fill({}, list(zip(keys, items, strict=True))))
     return value
 
 
@@ -128,35 +133,36 @@ def return_hint(function: Any) -> Any:
     return _resolve(annotations.get("return", Any), function, enclosing)
 
 
-def _rebuild_record(record: Record, hint: Any) -> Any:
+def _rebuild_record(record: Record, hint: Any, tables: Tables) -> Any:
     for option in _options(hint):
         cls = typing.get_origin(option) or option
         if not isinstance(cls, type) or cls.__name__.partition("[")[0] != record.name.partition("[")[0]:
             continue
         if issubclass(cls, enum.Enum):
-            return cls(rebuild(record.content, Any))
+            return cls(rebuild(record.content, Any, tables))
         match record.content:
             case tuple(items) if issubclass(cls, tuple) and hasattr(cls, "_fields"):
-                return cls(*map(rebuild, items, [*map(_field_hints(option).get, cls._fields), *[Any] * len(items)]))
+                hints = map(_field_hints(option).get, cls._fields)
+                return cls(*(rebuild(*pair, tables) for pair in zip(items, hints, strict=True)))
             case dict(fields) if hasattr(cls, "__dataclass_fields__"):
-                return _build_dataclass(cls, fields, _field_hints(option))
+                return _build_dataclass(cls, fields, _field_hints(option), tables)
             case (dict(fields), list(given)) if hasattr(cls, "__pydantic_fields__"):
-                return _build_model(cls, fields, given)
+                return _build_model(cls, fields, given, tables)
     if record.is_plain:
-        return rebuild(record.content, Any)
+        return rebuild(record.content, Any, tables)
     raise Unsendable(
         f"a value of type {record.name[:100]!r} cannot leave the sandbox unless the return annotation names that "
         "class: add it to the annotation, or return a dict instead"
     )
 
 
-def _build_dataclass(cls: Any, content: dict[Any, Any], hints: dict[str, Any]) -> Any:
+def _build_dataclass(cls: Any, content: dict[Any, Any], hints: dict[str, Any], tables: Tables) -> Any:
     import dataclasses
 
     fields = {field.name: field for field in dataclasses.fields(cls)}
     if not content.keys() <= fields.keys():
         raise Unsendable(f"the sandbox returned a {cls.__name__} with fields that the class does not have")
-    values = {name: rebuild(value, hints.get(name)) for name, value in content.items()}
+    values = {name: rebuild(value, hints.get(name), tables) for name, value in content.items()}
     # The constructor gets its chance to reject the values, but must not convert them a second time.
     instance = cls(**{name: value for name, value in values.items() if fields[name].init})
     for name, value in values.items():
@@ -164,9 +170,9 @@ def _build_dataclass(cls: Any, content: dict[Any, Any], hints: dict[str, Any]) -
     return instance
 
 
-def _build_model(cls: Any, content: dict[Any, Any], given: list[Any]) -> Any:
+def _build_model(cls: Any, content: dict[Any, Any], given: list[Any], tables: Tables) -> Any:
     hints = {name: field.annotation for name, field in cls.model_fields.items()}
-    values = {name: rebuild(value, hints.get(name)) for name, value in content.items()}
+    values = {name: rebuild(value, hints.get(name), tables) for name, value in content.items()}
     data = values.get("root") if cls.__pydantic_root_model__ else values
     model = cls.model_validate(data, by_alias=False, by_name=True)
     model.model_fields_set.intersection_update(name for name in given if isinstance(name, str))
