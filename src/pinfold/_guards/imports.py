@@ -39,6 +39,17 @@ def install(session: "Session") -> None:
             wrapping.on_load(name, guard.patch_importlib)
 
 
+class _OpenToAll(dict[str, bool]):
+    """Whether a rule covers a module, so that it does not matter who asks. Finding out costs two audit events."""
+
+    def __init__(self, policy: "Policy") -> None:
+        self.policy = policy
+
+    def __missing__(self, module: str) -> bool:
+        answer = self[module] = not self.policy.learning and self.policy.import_rule(module) is not None
+        return answer
+
+
 class _ImportGuard:
     def __init__(self, policy: "Policy") -> None:
         self.policy = policy
@@ -46,18 +57,20 @@ class _ImportGuard:
         self.libraries: dict[str, object] = {}
 
     def wrap_import(self, original: "Function") -> "Function":
-        libraries, get_frame = self.libraries, sys._getframe
+        libraries, get_frame, open_to_all = self.libraries, sys._getframe, _OpenToAll(self.policy)
 
         @wrapping.as_import_machinery
         def __import__(
             name: "Any", globals: "Any" = _NO_GLOBALS, locals: "Any" = None, fromlist: "Any" = (), level: "Any" = 0
         ) -> object:
             try:
+                if type(name) is str and type(level) is int and not level and open_to_all[name]:
+                    return original(name, globals, locals, fromlist, level)
                 frame = get_frame().f_back
                 if frame is None or libraries.get(frame.f_code.co_filename) is frame.f_globals is globals:
                     return original(name, globals, locals, fromlist, level)
                 if not self.needs_rule(frame):
-                    frame = _behind_hook(frame, globals)
+                    frame = None if globals is frame.f_globals else _behind_hook(frame, globals)
                     if frame is None or not self.needs_rule(frame):
                         return original(name, globals, locals, fromlist, level)
                 if not isinstance(name, str) or not isinstance(level, int) or _is_injected(frame, name):
@@ -118,8 +131,10 @@ class _ImportGuard:
             return False
         if callers.kind(frame) is callers.PROGRAM:
             return True
-        if frame.f_code.co_filename == frame.f_globals.get("__file__"):
-            self.libraries[frame.f_code.co_filename] = frame.f_globals
+        file, namespace = frame.f_code.co_filename, frame.f_globals
+        # Not `callers`, one of whose functions stands for the program.
+        if (file == namespace.get("__file__") or file.startswith("<frozen ")) and namespace is not vars(callers):
+            self.libraries[file] = namespace
         return False
 
     def judge(self, module: str, names: "Sequence[object]") -> str:
@@ -176,7 +191,7 @@ def _is_from_c(frame: "FrameType", globals: object, locals: object, fromlist: ob
 
 def _behind_hook(frame: "FrameType", namespace: object) -> "FrameType | None":
     """A library may have put its own `__import__` in front of ours. It passes on the globals of who really asks."""
-    outer = frame.f_back if namespace is not frame.f_globals and namespace is not _NO_GLOBALS else None
+    outer = frame.f_back if namespace is not _NO_GLOBALS else None
     for _ in range(_MAX_HOOKS):
         if outer is None or outer.f_globals is namespace:
             return outer
