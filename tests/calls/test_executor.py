@@ -55,7 +55,7 @@ def test_it_is_an_executor_for_functions_lambdas_and_closures(pool):
     assert isinstance(pool, concurrent.futures.Executor)
     assert list(pool.map(grade, [10, 11])) == [Score(65), Score(99)]
     assert pool.submit(functools.partial(grade, n=1)).result() == Score(11)
-    assert list(pool.map(lambda n: n * factor, range(4))) == [0, 3, 6, 9]
+    assert list(pool.map(lambda n: n * factor, range(60))) == list(range(0, 180, 3))
     assert pool.submit(lambda: xml.etree.ElementTree.fromstring("<a/>").tag).result() == "a"
     assert pool.submit(asyncio.sleep, 0, "awaited").result() == "awaited"
     assert pool.submit(pinfold.is_in_sandbox).result() is True

@@ -4,8 +4,10 @@ Each running task has a sandbox to itself, which the supervisor sweeps afterward
 other, the policy's limits hold for each task, and no process or temporary file reaches the next.
 """
 
+import collections
 import concurrent.futures
 import contextlib
+import itertools
 import os
 import threading
 from collections.abc import Callable, Sequence
@@ -16,10 +18,13 @@ from pinfold._calls.limits import check_timeout, time_limit
 from pinfold._calls.processes import FOR_RESULTS, Template, TemplateLost, check_preload, value_of
 from pinfold._calls.scopes import PolicyLike, policy_for_new_sandbox
 from pinfold._calls.shipping import Shipper
-from pinfold._errors import SandBoxProtocolError
+from pinfold._errors import SandBoxError, SandBoxProtocolError
 
 P = ParamSpec("P")
 T = TypeVar("T")
+
+# With one sandbox more than there are tasks, the next process starts while the last one runs.
+_TASKS_BEFORE_A_SPARE = 50
 
 
 class Executor(concurrent.futures.Executor):
@@ -44,8 +49,9 @@ class Executor(concurrent.futures.Executor):
         self._shipper = Shipper(self._policy, by_value=True, preloaded=self._preload)
         self._max_workers = (os.cpu_count() or 1) if max_workers is None else max_workers
         self._threads = concurrent.futures.ThreadPoolExecutor(self._max_workers, "pinfold")
-        self._idle = [self._new_template()]
-        self._idle[0].start()  # A host that cannot confine, or a module that cannot load, is reported here.
+        self._tasks = itertools.count(1)
+        # A host that cannot confine, or a module that cannot load, is reported here.
+        self._idle = collections.deque([self._new_template()])
 
     def submit(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> concurrent.futures.Future[T]:
         """The function, the arguments, and the values of the variables that the function names are copied now."""
@@ -67,11 +73,13 @@ class Executor(concurrent.futures.Executor):
                 self._idle.pop().close()
 
     def _new_template(self) -> Template:
-        return Template(self._policy, preload=self._preload)
+        template = Template(self._policy, preload=self._preload)
+        template.start()
+        return template
 
     def _run(self, function: object, pickled: list[bytes]) -> Any:
         try:
-            template = self._idle.pop()
+            template = self._idle.popleft()
         except IndexError:
             template = self._new_template()
         if template.preload != self._preload:
@@ -88,7 +96,11 @@ class Executor(concurrent.futures.Executor):
                 worker.end()
         finally:
             if template.is_open:
+                template.fork_ahead()
                 self._idle.append(template)
+        if next(self._tasks) == _TASKS_BEFORE_A_SPARE:
+            with contextlib.suppress(OSError, SandBoxError):
+                self._idle.append(self._new_template())
         try:
             return value_of(message, function)
         except (StopIteration, concurrent.futures.CancelledError) as error:  # These would hang or cancel an `await`.

@@ -58,6 +58,8 @@ class Template:
         self._lock = threading.Lock()
         self._numbers = itertools.count()
         self._workers: set[int] = set()
+        self._ahead: tuple[int, Channel] | None = None
+        self._replies_due = 0
         self._limit_reached: Denial | None = None
         path = [os.path.abspath(entry) for entry in sys.path if isinstance(entry, str)]
         self._setup: protocol.Request | None = protocol.request(verb, (path, list(preload)))
@@ -87,6 +89,7 @@ class Template:
 
     def close(self) -> None:
         self._close()
+        self._ahead = None
 
     def start(self) -> None:
         with self._lock, _uncancelled():
@@ -106,6 +109,20 @@ class Template:
                 raise
 
     def fork(self) -> "Worker":
+        ahead, self._ahead = self._ahead, None
+        if ahead:
+            worker = Worker(self, *ahead)
+            if worker.is_alive:
+                return worker
+            worker.end()
+        return Worker(self, *self._fork(_OBEY_SECONDS))
+
+    def fork_ahead(self) -> None:
+        """Have the next worker made meanwhile, without waiting for it."""
+        with contextlib.suppress(OSError, SandBoxError):  # `fork` will try again, and report it.
+            self._ahead = self._fork(None)
+
+    def _fork(self, seconds: float | None) -> tuple[int, Channel]:
         self.start()
         with contextlib.ExitStack() as theirs, contextlib.ExitStack() as ours:
             connection, far_end = socket.socketpair()
@@ -119,7 +136,7 @@ class Template:
                 descriptors.append(writer)
             with self._lock:
                 number = next(self._numbers)
-                failure = self._command(protocol.FORK, number, _OBEY_SECONDS, descriptors)
+                failure = self._command(protocol.FORK, number, seconds, descriptors)
                 if failure is None:
                     raise TemplateLost("the sandbox ended before the call could start")
                 if failure:
@@ -128,7 +145,7 @@ class Template:
                     raise SandBoxError(f"cannot start a worker: {os.strerror(failure)}{hint}")
                 self._workers.add(number)
             ours.pop_all()
-        return Worker(self, number, Channel(connection, pipes))
+        return number, Channel(connection, pipes)
 
     def interrupt(self, number: int) -> None:
         with self._lock:
@@ -153,7 +170,10 @@ class Template:
                 self._lose()
             return self._command(protocol.END, number, _OBEY_SECONDS_WHEN_ALONE)
 
-    def _command(self, command: bytes, number: int, seconds: float, descriptors: Sequence[int] = ()) -> int | None:
+    def _command(
+        self, command: bytes, number: int, seconds: float | None, descriptors: Sequence[int] = ()
+    ) -> int | None:
+        """The reply, or None if the template is lost. Without `seconds`, the reply is skipped by the next command."""
         if not self.is_open:
             return None
         data = protocol.COMMAND.pack(command, number)
@@ -163,7 +183,12 @@ class Template:
                     socket.send_fds(self.channel.connection, [data], descriptors)
                 else:
                     self.channel.send([data], deadline(seconds))
-                return int(protocol.REPLY.unpack(self.channel.receive_bytes(protocol.REPLY.size, deadline(seconds)))[0])
+                self._replies_due += 1
+                if seconds is None:
+                    return 0
+                size, self._replies_due = self._replies_due * protocol.REPLY.size, 0
+                replies = self.channel.receive_bytes(size, deadline(seconds))
+                return int(protocol.REPLY.unpack(replies[-protocol.REPLY.size :])[0])
         except (OSError, ValueError, Closed, Expired, SandBoxProtocolError):
             self._lose()
             return None
