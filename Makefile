@@ -19,7 +19,7 @@ $(INSTALLED): pyproject.toml
 	@touch "$@"
 
 setup-integrations: setup
-	"$(BIN)/python" -m pip install --quiet --editable '.[dev-integrations]'
+	"$(BIN)/uv" pip install --quiet --python "$(BIN)/python" --editable '.[dev-integrations]'
 
 demo: setup
 	@PATH="$(BIN):$$PATH" sh examples/demo/run.sh

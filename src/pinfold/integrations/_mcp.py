@@ -4,6 +4,7 @@ The sandbox has neither of this process's stdin and stdout, so nothing that the 
 """
 
 import base64
+import contextlib
 from collections.abc import Sequence
 
 from pinfold import AsyncInterpreter, Policy, SandBoxError, __version__
@@ -22,7 +23,13 @@ _RUN_PYTHON = "Run Python code. Returns what it prints, the value of its last ex
 
 async def serve(policy: Policy, preload: Sequence[str]) -> None:
     """A host that cannot confine is an error here, before any client is answered."""
-    async with AsyncInterpreter(policy, preload=preload) as interpreter:
+    async with contextlib.AsyncExitStack() as stack:
+        try:
+            interpreter = await stack.enter_async_context(AsyncInterpreter(policy, preload=preload))
+        except SandBoxError:
+            raise
+        except Exception as error:  # Whatever a preloaded module raises.
+            raise SandBoxError(f"cannot start the interpreter: {type(error).__name__}: {error}") from error
         await _make_server(interpreter).run_stdio_async()
 
 

@@ -1,0 +1,5 @@
+import sys
+
+
+def median(numbers):
+    sys.exit("no idea")

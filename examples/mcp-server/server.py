@@ -1,0 +1,49 @@
+"""An MCP server that trusts its arguments. Do not copy its tools: each has a well-known hole."""
+
+import functools
+import math
+import os
+import re
+import urllib.request
+
+from mcp.server.mcpserver import MCPServer
+from mcp.server.mcpserver.exceptions import ToolError
+
+server = MCPServer("shop-assistant", log_level="WARNING")
+
+
+def tool(function):
+    """Offer a function as a tool, and let the model read its errors."""
+
+    @functools.wraps(function)
+    def reporting_errors(**arguments):
+        try:
+            return function(**arguments)
+        except Exception as error:
+            raise ToolError(f"{type(error).__name__}: {error}") from error
+
+    return server.tool()(reporting_errors)
+
+
+@tool
+def fetch_page(url: str) -> str:
+    """Fetch a page of the shop's web site."""
+    with urllib.request.urlopen(url, timeout=10) as response:
+        return response.read().decode()
+
+
+@tool
+def read_file(name: str) -> str:
+    """Read one of the shop's documents."""
+    with open(os.path.join("docs", name)) as file:
+        return file.read()
+
+
+@tool
+def calculate(expression: str) -> str:
+    """Evaluate a Python expression. It may use math and re."""
+    return str(eval(expression, {"math": math, "re": re}))
+
+
+if __name__ == "__main__":
+    server.run()

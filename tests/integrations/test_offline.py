@@ -1,0 +1,22 @@
+"""Runs each suite of offline/ in a network namespace, because its library reaches for outside addresses."""
+
+import sys
+from pathlib import Path
+
+import pytest
+
+pytestmark = [pytest.mark.kernel, pytest.mark.timeout(450)]
+
+SUITES = {
+    "ray_suite.py": ["ray"],
+    "smolagents_suite.py": ["smolagents"],
+    "tools_suite.py": ["langchain", "pydantic_ai"],
+}
+
+
+@pytest.mark.parametrize("suite", SUITES)
+def test_suite(suite, needs, offline):
+    needs(*SUITES[suite])
+    path = Path(__file__).with_name("offline") / suite
+    summary = offline([sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", path]).output.splitlines()[-1]
+    assert "passed" in summary and "skipped" not in summary
