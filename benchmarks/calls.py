@@ -117,6 +117,7 @@ def copy_through_a_socket_pair():
 
 def usage():
     """The resident bytes and open descriptors of this process and all that it started."""
+    time.sleep(0.2)  # An Executor may still be forking the process for its next task.
     pids, memory, descriptors = [os.getpid()], 0, 0
     for pid in pids:
         for task in Path(f"/proc/{pid}/task").iterdir():

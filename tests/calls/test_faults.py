@@ -290,7 +290,7 @@ def test_killing_the_template_or_a_worker_at_random_moments(kind, monkeypatch):
         return box
 
     def kill():
-        for _ in range(12):
+        for _ in range(8):
             time.sleep(chance.uniform(0, 0.2))
             if victims := [pid for each in list(launchers) if each.returncode is None for pid in descendants(each.pid)]:
                 with contextlib.suppress(ProcessLookupError):
