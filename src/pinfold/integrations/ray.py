@@ -4,8 +4,8 @@ What leaves a sandbox is decoded as data on the node, so Ray pickles only object
 """
 
 import concurrent.futures
-import functools
 import os
+import socket
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
@@ -81,7 +81,7 @@ class RayExecutor(concurrent.futures.Executor):
                 return future
             self._unfinished.add(future)
         future.add_done_callback(lambda _: future.cancelled() and ray.cancel(reference, force=True))
-        reference.future().add_done_callback(functools.partial(self._delivery.submit, self._deliver, future))
+        reference.future().add_done_callback(lambda done: self._delivery.submit(self._deliver, future, done))
         return future
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
@@ -126,7 +126,7 @@ _idle: dict[_Job, tuple[Executor, threading.Timer]] = {}
 
 def _run_on_node(job: _Job, call: tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]) -> tuple[Any, Any]:
     """The value, or the description of an exception. Unpickling one would run a constructor that the sandbox chose."""
-    node = f"Ray node {ray.get_runtime_context().get_node_id()[:8]} at {ray.util.get_node_ip_address()}"
+    node = f"Ray node {ray.get_runtime_context().get_node_id()[:8]} on {socket.gethostname()}"
     if job.version != pinfold.__version__:
         raise SandBoxError(f"{node} has Pinfold {pinfold.__version__}, and the driver has {job.version}")
     try:

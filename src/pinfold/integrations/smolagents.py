@@ -45,7 +45,7 @@ class PinfoldExecutor(PythonExecutor):
 
     def send_tools(self, tools: Mapping[str, Callable[..., Any]]) -> None:
         others = dict(tools)
-        final_answer = others.pop("final_answer", lambda answer: answer)
+        final_answer: Callable[..., Any] = others.pop("final_answer", lambda answer: answer)
         others["_give_final_answer"] = lambda *args, **kwargs: self._answers.append(final_answer(*args, **kwargs))
         self._interpreter.tools = others
 

@@ -224,6 +224,13 @@ def test_a_hang_or_a_crash_costs_one_task_and_no_state_is_shared(cluster):
         assert pool.submit(lambda: hasattr(sys, "left_behind")).result() is False
 
 
+def test_a_module_that_the_node_lacks_is_named(cluster, tmp_path, monkeypatch):
+    (tmp_path / "only_on_the_driver.py").write_text("def task(): pass")
+    monkeypatch.syspath_prepend(tmp_path)
+    with cluster[0].executor() as pool, pytest.raises(pinfold.SandBoxError, match="only_on_the_driver"):
+        pool.submit(__import__("only_on_the_driver").task).result()
+
+
 def test_a_callback_may_submit(cluster):
     again = concurrent.futures.Future()
     with cluster[0].executor() as pool:
