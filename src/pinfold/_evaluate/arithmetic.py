@@ -6,7 +6,14 @@ from typing import Any
 
 from pinfold._evaluate.nodes import LOAD, Builder
 
-_GUARDED = {ast.Mult: "mul", ast.FloorDiv: "floordiv", ast.Mod: "mod", ast.Pow: "pow", ast.LShift: "lshift"}
+_GUARDED = {
+    ast.Mult: "mul",
+    ast.Div: "truediv",
+    ast.FloorDiv: "floordiv",
+    ast.Mod: "mod",
+    ast.Pow: "pow",
+    ast.LShift: "lshift",
+}
 _WORD = 1 << 64
 Visit = Callable[[Any], Any]
 
@@ -14,7 +21,7 @@ Visit = Callable[[Any], Any]
 def _is_number(node: Any) -> bool:
     if type(node) is ast.UnaryOp:
         node = node.operand
-    return type(node) is ast.Constant and type(node.value) in (int, float) and node.value < _WORD
+    return type(node) is ast.Constant and isinstance(node.value, (int, float)) and node.value < _WORD
 
 
 def _is_float(node: Any) -> bool:
@@ -25,7 +32,7 @@ def _guard_of(operator: Any, left: Any, right: Any) -> str | None:
     kind = type(operator)
     if kind not in _GUARDED or _is_float(left):
         return None
-    if (kind is ast.FloorDiv and _is_number(right)) or (kind is not ast.Mod and _is_float(right)):
+    if (kind in (ast.Div, ast.FloorDiv) and _is_number(right)) or (kind is not ast.Mod and _is_float(right)):
         return None
     return _GUARDED[kind]
 
@@ -36,10 +43,11 @@ def _added(builder: Builder, left: Any, right: Any, new_right: Any) -> Any:
         return new_right
     if type(right) is ast.BinOp and type(right.op) is not ast.Add:
         return new_right
-    checked = builder.call(right, "piece", new_right)
-    if builder.hot and type(right) is ast.Name:
-        return builder.at(right, ast.IfExp(_has_type(builder, right, "int"), right, checked))
-    return checked
+    if parts := builder.twice(new_right):
+        first, again = parts
+        checked = builder.call(right, "piece", again)
+        return builder.at(right, ast.IfExp(_has_type(builder, first, "int"), again, checked))
+    return builder.call(right, "piece", new_right)
 
 
 def _has_type(builder: Builder, name: Any, kind: str) -> Any:

@@ -3,10 +3,8 @@
 An attribute is judged by the class that defines it, so a subclass of the source's own gains nothing.
 """
 
-import abc
 import enum
 import functools
-import typing
 from collections.abc import Callable
 from types import (
     CellType,
@@ -25,7 +23,7 @@ from pinfold._evaluate.budget import allocate
 from pinfold._evaluate.classes import FORWARDERS
 from pinfold._evaluate.formatting import format_fields, format_size, formatter_class
 from pinfold._evaluate.lazy import meter
-from pinfold._evaluate.ownership import is_own, is_own_class, transparent
+from pinfold._evaluate.ownership import INERT_BASES, is_own, is_own_class, judged, note_own_attribute
 from pinfold._evaluate.reports import refusal
 from pinfold._policy.eval_rules import is_magic
 
@@ -41,10 +39,8 @@ _OWN_RECEIVER = frozenset(
 # These reach into some other object, so the source must have written them.
 _OWN_METHOD = frozenset("__get__ __set__ __delete__ __set_name__ __getattr__".split())
 _NEVER_WRITTEN = frozenset(["__class__", "__dict__", "__new__"])
-_INERT_BASES = (object, abc.ABC, typing.Generic)
 _UNBOUND = (FunctionType, MethodDescriptorType, WrapperDescriptorType)
 _INTERNALS = (FrameType, CodeType, TracebackType, CellType)
-_MAX_TRANSPARENT = 256
 
 WRITABLE_CLASSES: set[type] = set()  # Stand-ins whose properties check what is written.
 
@@ -53,7 +49,7 @@ def exact_name(name: object) -> str:
     """A subclass of `str` could show one name to the check and another to Python."""
     if not issubclass(type(name), str):
         raise TypeError(f"attribute name must be string, not '{type(name).__name__}'")
-    return str.__str__(name)  # type: ignore[arg-type]
+    return str.__str__(name)
 
 
 def _instance_dict(value: Any) -> dict[str, Any]:
@@ -68,17 +64,17 @@ def _locate(value: Any, name: str) -> tuple[Any, type | None]:
     kind = type(value)
     classes = kind.__mro__
     if kind is super:
-        start, value = value.__thisclass__, value.__self__
+        start, end, value = value.__thisclass__, value.__self_class__, value.__self__
         if value is None or not is_own_class(start):
             raise refusal("super", "it may only skip a class of the source's own")
-        classes = value.__mro__ if issubclass(type(value), type) else type(value).__mro__
-        classes = classes[classes.index(start) + 1 :]
+        classes = end.__mro__[end.__mro__.index(start) + 1 :]
     elif issubclass(kind, type):
         classes = value.__mro__ + classes
-    for cls in classes:
-        if name in vars(cls):
-            return value, cls
-    return value, None
+    owner = next((cls for cls in classes if name in vars(cls)), None)
+    if owner and kind is not super and not issubclass(kind, type) and name in _instance_dict(value):
+        if not hasattr(type(vars(owner)[name]), "__set__"):
+            return value, None  # The instance's own entry comes first.
+    return value, owner
 
 
 class Attributes:
@@ -98,6 +94,8 @@ class Attributes:
             for name in dir(cls):
                 if name[0] != "_":
                     self._remember(cls, name)
+        guarded = {name for _, name in self._guarded}
+        self.inlined = frozenset(name for name, classes in self.direct.items() if classes and name not in guarded)
 
     def _remember(self, cls: type, name: str) -> None:
         direct = self.direct.setdefault(name, set())
@@ -123,12 +121,18 @@ class Attributes:
             return getattr(value, name)
         if guard := self._guarded.get((kind, name)):
             return _bind(guard, getattr(value, name), value)
-        if issubclass(kind, ModuleType) and name != "__dict__" and name not in _LABELS:
+        if issubclass(kind, ModuleType) and not (name[:2] == "__" and is_magic(name)):
             return self._language.modules.read(value, name)
+        if (value if issubclass(kind, type) else kind, name) in judged:
+            found = getattr(value, name)
+            if type(found) not in _UNBOUND or is_own(found):
+                return self.vet(found)
         receiver, owner = self._judge(value, name)
         if name == "__dict__":
             return self.variables(receiver)
         found = getattr(value, name)
+        if name == "__class__" and issubclass(type(found), type):
+            return self._language.classes.class_of_value(found)
         if name == "__annotations__":
             self._require_own(receiver, name)
             return dict(found)  # `dataclass` pastes its keys into code, so they must not change once checked.
@@ -140,7 +144,11 @@ class Attributes:
         static = isinstance(vars(owner)[name], staticmethod)
         if type(found) in _UNBOUND and issubclass(type(receiver), type) and not static:
             return self._unbound(found, owner, name, guard)
-        return _bind(guard, found, receiver) if guard else self.vet(found)
+        if guard:
+            return _bind(guard, found, receiver)
+        if groups.is_plain_member(kind, owner, name) and not is_own_class(kind):
+            self.direct.setdefault(name, set()).add(kind)
+        return self.vet(found)
 
     def _judge(self, value: Any, name: str) -> tuple[Any, type | None]:
         receiver, owner = _locate(value, name)
@@ -159,15 +167,9 @@ class Attributes:
             definer = owner or (receiver if issubclass(kind, type) else kind)
             implied = own_attribute or groups.group_of(definer, name) in self._allowed
             self._language.require("eval-attribute", name, implied=implied)
-            if own and not issubclass(kind, type):
-                self._note_if_transparent(kind)
+            if own_attribute and own and kind is not FunctionType:
+                note_own_attribute(receiver, name)
         return receiver, owner
-
-    def _note_if_transparent(self, cls: type) -> None:
-        if all(each in _INERT_BASES or is_own_class(each) for each in cls.__mro__):
-            if len(transparent) >= _MAX_TRANSPARENT:
-                transparent.clear()
-            transparent.add(cls)
 
     def _guard_of(self, owner: type, name: str) -> methods.Guard | None:
         if name in ("__setattr__", "__delattr__"):
@@ -234,7 +236,7 @@ class Attributes:
     def variables(self, value: Any) -> dict[str, Any]:
         """`vars(value)`: the real dictionary of a plain instance of the source's, else a copy of what is open."""
         classes = type(value).__mro__
-        plain = all(is_own_class(cls) or cls in _INERT_BASES or cls.__module__ == "builtins" for cls in classes)
+        plain = all(is_own_class(cls) or cls in INERT_BASES or cls.__module__ == "builtins" for cls in classes)
         if plain and is_own_class(classes[0]) and not self._language.rules.denied["eval-attribute"]:
             return _instance_dict(value)
         return {name: self.read(value, name) for name in list(vars(value)) if self.is_readable(value, name)}
@@ -266,7 +268,8 @@ class Attributes:
             if owner and not is_own_class(owner) and hasattr(type(vars(owner)[name]), "__set__"):
                 self._judge(value, name)  # A foreign base acts on what is written.
             self._language.require("eval-attribute", name, implied=True)
-            self._note_if_transparent(kind)
+            if is_own_class(kind):
+                note_own_attribute(value, name)
 
     def write(self, value: Any, name: object, new: Any, /) -> None:
         name = exact_name(name)
@@ -302,6 +305,11 @@ class View:
     def __delattr__(self, name: str) -> None:
         attributes, value = _parts(self)
         attributes.delete(value, name)
+
+
+def gate(attributes: Attributes) -> Callable[[Any, set[type]], Any]:
+    """Return the quick test for a method of a builtin class, where the object has no name to test twice."""
+    return lambda value, classes: value if type(value) in classes else View(attributes, value)
 
 
 _parts = vars(View)["_parts"].__get__

@@ -4,10 +4,11 @@ Each thread has one current budget. Once a budget has stopped, every later quest
 the source cannot swallow its interruption.
 """
 
-import sys
 import threading
 from collections.abc import Callable, Iterator
+from functools import partial
 from itertools import chain, compress, repeat, starmap, takewhile
+from operator import gt
 from time import monotonic
 from typing import Any, NoReturn, TypeVar
 
@@ -22,12 +23,14 @@ T = TypeVar("T")
 
 SMALL = 1024  # Bytes. Smaller results are left to the periodic measurement.
 _INTERVAL = 0.001  # Seconds between measurements. Little can be allocated in that time, beyond one operation.
-_BATCH = 32  # Turns that a loop without calls or stores may take before it reads the clock.
+_MAX_STRIDE = 32  # Turns or calls that plain arithmetic may take between two looks at the clock.
 _CLOCK = starmap(monotonic, repeat(()))
 
 
 class Budget:
-    __slots__ = "ceiling denial depth drawn limits memory next_check previous sources started timed turns undo".split()
+    __slots__ = """
+        ceiling credit denial depth drawn limits memory next_check previous sources started stride timed turns undo
+    """.split()
     previous: "Budget"
     drawn: int
     sources: tuple[Iterator[Any], ...]
@@ -39,6 +42,8 @@ class Budget:
         self.next_check += _INTERVAL
         self.depth = 0  # Zero while the budget is not in use.
         self.ceiling = limits.call_depth
+        self.credit = 0  # Calls left in the present stride.
+        self.stride = 1
         self.denial: Denial | None = None
         self.memory: Memory | None = None
         self.turns: Iterator[Any] | None = None
@@ -51,7 +56,7 @@ class Budget:
         return self
 
     def end(self) -> None:
-        self.depth = 0
+        self.depth = self.credit = 0
         state.budget = self.previous
         self.memory = None
         if self.undo:
@@ -61,7 +66,7 @@ class Budget:
     def stop(self, denial: Denial) -> NoReturn:
         if self.denial is None:
             self.denial = reports.record(denial)
-        self.next_check = 0.0
+        self.next_check = self.credit = 0
         raise EvalInterrupted(self.denial)
 
     def exceed(self, key: str, amount: float, what: str) -> None:
@@ -83,6 +88,14 @@ class Budget:
         self.meter().measure()
         self._fit(0)
         self.next_check = monotonic() + _INTERVAL
+        self.stride = 1
+
+    def next_stride(self) -> int:
+        """Strides grow only while they are quick: arithmetic on large values is slow, and keeps them short."""
+        stride = self.stride
+        if stride < _MAX_STRIDE:
+            self.stride = 2 * stride
+        return stride
 
     def time_left(self) -> float:
         return self.limits.timeout - (monotonic() - self.started)
@@ -108,6 +121,7 @@ class Budget:
     def reserve(self, size: int) -> None:
         """Call this before allocating `size` bytes."""
         if size > SMALL:
+            self.credit = 0
             self.check()
             self._fit(size)
 
@@ -151,19 +165,19 @@ class Budget:
         running = state.budget
         if running.depth and running is not self:  # An iterator from an earlier evaluation spends the present one's.
             return map(next, [running.dispenser()])
-        batch = max(1, min(_BATCH, self.limits.iterations - self.drawn))
+        if running.depth and monotonic() > self.next_check:
+            self.check()
+        batch = max(1, min(self.next_stride(), self.limits.iterations - self.drawn))
         self.drawn += batch
         if self.drawn > self.limits.iterations:
             self.spend(0)
-        if running.depth and monotonic() > self.next_check:
-            self.check()
         return repeat(True, batch)
 
     def _pulse(self) -> Iterator[Any]:
         running = state.budget
         if running.depth:
             running.check()
-        return takewhile(running.next_check.__gt__, _CLOCK) if running.depth else repeat(True, 1)
+        return takewhile(partial(gt, running.next_check), _CLOCK) if running.depth else repeat(True, 1)
 
     def _broken(self) -> NoReturn:
         self.stop(Denial("eval", "the source", "it went on after an error had interrupted its loop"))
@@ -209,13 +223,3 @@ def timed_turns() -> Iterator[Any]:
     budget = current()
     budget.dispenser()
     return budget.timed
-
-
-def proceed() -> None:
-    """Stands wherever the source could go on after an exception."""
-    budget = state.budget
-    # The collector closes a forgotten generator outside any budget: its clean-up code must not run.
-    if not budget.depth or (budget.denial and isinstance(sys.exception(), GeneratorExit)):
-        raise GeneratorExit
-    if budget.denial:
-        budget.stop(budget.denial)

@@ -2,7 +2,6 @@
 
 import ast
 import sys
-from collections.abc import Container
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from pinfold._errors import Denial, EvalSyntaxRejected, printable
@@ -25,6 +24,11 @@ _BINDERS = {
     "MatchStar": "name", "TypeVar": "name", "ParamSpec": "name", "TypeVarTuple": "name", "MatchMapping": "rest",
     "arg": "arg",
 }  # fmt: skip
+_INSPECTED = frozenset(
+    getattr(ast, name)
+    for name in (*_BINDERS, *"Attribute UnaryOp Import ImportFrom alias Global Nonlocal MatchClass".split())
+    if hasattr(ast, name)
+)
 
 
 class _Children(dict[type, tuple[str, ...]]):
@@ -63,15 +67,12 @@ class Checker:
         self._imported: set[str] = set()
         self._written: set[str] = set()
         self._star = False
-        self._loads: list[ast.Name] = []
+        self._builtins: list[ast.Name] = []
+        self.loaded: set[str] = set()
         self.bound: set[str] = set()
         self.violations: list[Violation] = []
         # Builtins that no rule opens. They are violations unless the caller passes in something of that name.
         self.unless_passed: list[tuple[str, Violation]] = []
-
-    @property
-    def free_names(self) -> set[str]:
-        return {node.id for node in self._loads}
 
     def check(self, tree: ast.AST) -> None:
         language = self._language
@@ -80,8 +81,8 @@ class Checker:
             self._add(tree, language.limits.passed("eval-max-nodes", self._count, f"it has {self._count:,} nodes"))
         for node in self._attributes:
             self._judge_attribute(node)
-        for name in self._loads:
-            if name.id in BUILTIN_NAMES and name.id not in language.builtins and name.id not in self.bound:
+        for name in self._builtins:
+            if name.id not in language.builtins and name.id not in self.bound:
                 denial = language.rules.deny("eval-call", name.id)
                 if denial and not self._star:
                     self.unless_passed.append((name.id, _at(name, denial)))
@@ -105,12 +106,12 @@ class Checker:
         if depth > self._max_depth and not self._go_deeper(node, depth):
             return
         if kind is ast.Name:
-            if type(node.ctx) is ast.Load:
-                self._loads.append(node)
-            else:
-                self.bound.add(node.id)
-            if node.id[0] == "_":
-                self._magic(node, node.id)
+            name = node.id
+            (self.loaded if type(node.ctx) is ast.Load else self.bound).add(name)
+            if name[0] == "_":
+                self._magic(node, name)
+            elif name in BUILTIN_NAMES:
+                self._builtins.append(node)
             return
         if kind is ast.Constant:
             return
@@ -120,7 +121,7 @@ class Checker:
         elif kind is ast.Compare:
             for operator in node.ops:
                 self._syntax(node, type(operator))
-        elif kind is not ast.Call:
+        elif kind in _INSPECTED:
             self._inspect(node, kind)
         depth += 1
         for field in CHILDREN[kind]:
@@ -209,9 +210,6 @@ class Checker:
         if denial := self._deny_attribute(name, implied):
             end = node.end_col_offset or 0
             self.violations.append(Violation(node.end_lineno or 1, max(end - len(name.encode()), 0), end, denial))
-
-    def all_violations(self, names: Container[str]) -> list[Violation]:
-        return self.violations + [violation for name, violation in self.unless_passed if name not in names]
 
 
 def rejection(source: str, filename: str, violations: list[Violation]) -> EvalSyntaxRejected:

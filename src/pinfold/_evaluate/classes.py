@@ -2,14 +2,17 @@
 
 import abc
 import builtins
+import functools
+import sys
 import types
 import typing
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
+from pinfold._evaluate import groups
 from pinfold._evaluate.budget import allocate
 from pinfold._evaluate.lazy import Range
-from pinfold._evaluate.ownership import ADOPTER, Adopter, adopt, is_own
+from pinfold._evaluate.ownership import ADOPTER, Adopter, adopt, is_own, source_frame
 from pinfold._evaluate.reports import refusal
 from pinfold._policy.eval_rules import is_magic
 
@@ -43,7 +46,7 @@ METACLASSES.add(_StandIn)
 
 
 class _Metaclass(type):
-    """The type of the stand-ins for `type` and `ABCMeta`."""
+    """The type of stand-ins that cannot be subclassed."""
 
 
 def checked_class(real: Any, check: Callable[..., int]) -> type:
@@ -57,6 +60,23 @@ def checked_class(real: Any, check: Callable[..., int]) -> type:
     _real_classes[stand_in] = real
     STAND_INS[real] = stand_in
     return stand_in
+
+
+@functools.lru_cache(256)
+def _inert(real: type) -> type:
+    """A class to compare, name and test against, but not to call or subclass."""
+
+    class Inert(_Metaclass):
+        def __instancecheck__(cls, instance: object) -> bool:
+            return isinstance(instance, real)
+
+        def __subclasscheck__(cls, subclass: type) -> bool:
+            return subclass is cls or issubclass(subclass, real)
+
+        def __call__(cls, *args: Any, **keywords: Any) -> Any:
+            raise refusal(real.__name__, "the source was given an instance of this class, but not the class")
+
+    return Inert(real.__name__, (), {"__module__": real.__module__, "__qualname__": real.__qualname__})
 
 
 def check_bases(bases: tuple[Any, ...], metaclass: Any = type) -> None:
@@ -95,6 +115,18 @@ class ClassMaker:
             return self.abstract if cls is abc.ABCMeta else self.type
         return STAND_INS.get(cls, cls)
 
+    def class_of_value(self, cls: Any) -> Any:
+        """What `type(value)` gives. A file of the caller's must not bring along the class that opens any other."""
+        if is_own(cls) or issubclass(cls, (type, BaseException)) or cls in STAND_INS or groups.is_listed(cls):
+            return self.visible(cls)
+        module = sys.modules.get(cls.__module__.partition(".")[0])
+        if module is builtins:
+            reachable = cls.__name__ in vars(builtins)
+        else:
+            reachable = module is not None and self._language.modules.exposes(module, cls.__name__)
+        frame = source_frame()
+        return cls if reachable or (frame and any(cls is each for each in frame.f_globals.values())) else _inert(cls)
+
     def build(self, body: Any, name: str, /, *bases: Any, **keywords: Any) -> Any:
         chosen = keywords.pop("metaclass", self.type)
         if chosen is not self.type:
@@ -117,7 +149,7 @@ class ClassMaker:
 
             def __call__(cls, *args: Any, **keywords: Any) -> Any:
                 if len(args) == 1 and not keywords:
-                    return maker.visible(type(args[0]))
+                    return maker.class_of_value(type(args[0]))
                 if len(args) != 3 or type(args[1]) is not tuple or not isinstance(args[2], dict):
                     raise TypeError("type() takes 1 argument, or a name, a tuple of bases and a dict")
                 members = dict(args[2])

@@ -78,6 +78,6 @@ def run_isolated(language: Language, unit: Unit, scope: dict[str, Any], mode: st
     from pinfold._calls.isolated import evaluate
 
     language.check_names(unit, scope)
-    used = {name: scope[name] for name in unit.checker.free_names | unit.checker.bound if name in scope}
+    used = {name: scope[name] for name in unit.loaded | unit.bound if name in scope}
     limits = language.limits
     return evaluate(language.policy, unit.source, used, language.profile, mode, limits.timeout, limits.alloc)

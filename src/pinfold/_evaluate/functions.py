@@ -5,6 +5,7 @@ stands still while it is suspended.
 """
 
 import functools
+import sys
 from collections.abc import AsyncGenerator, Callable, Generator
 from time import monotonic
 from types import AsyncGeneratorType
@@ -33,6 +34,8 @@ def entrance(limits: Limits) -> Callable[[], Budget]:
             budget.exceed("eval-max-call-depth", calls, f"its calls nest {calls} deep")
             budget.ceiling += budget.limits.call_depth - calls + 1  # A learning run has raised the limit.
         budget.depth = depth + 1
+        if not budget.credit:
+            budget.credit = budget.next_stride() - 1
         return budget
 
     return enter
@@ -86,6 +89,8 @@ class _Life:
             try:
                 step, value = send, (yield item)
             except BaseException as error:
+                if isinstance(error, GeneratorExit) and budget is not state.budget and budget is not self._own:
+                    raise  # Its evaluation is over, and the clean-up must not spend the budget of another.
                 step, value = inner.throw, error
 
     async def drive_async(self, inner: Any) -> AsyncGenerator[Any, Any]:
@@ -107,6 +112,20 @@ class _Awaitable:
 
     def __await__(self) -> Generator[Any, Any, Any]:
         return self._steps
+
+
+def proceed() -> None:
+    """Stands wherever the source could go on after an exception."""
+    budget = state.budget
+    if isinstance(sys.exception(), GeneratorExit) or not budget.depth:
+        frame = sys._getframe(1)
+        suspends = frame.f_code.co_flags & (_GENERATOR | _COROUTINE | _ASYNC_GENERATOR)
+        # The collector closes a forgotten generator directly, outside its budget. Its clean-up code does not run.
+        collected = suspends and not (frame.f_back and frame.f_back.f_code is _Life.drive.__code__)
+        if collected or budget.denial or not budget.depth:
+            raise GeneratorExit
+    if budget.denial:
+        budget.stop(budget.denial)
 
 
 def guard_generator(enter: Callable[[], Budget], inner: Any) -> Any:

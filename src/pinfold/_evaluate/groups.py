@@ -1,5 +1,7 @@
 """Which attribute group opens which classes, and for a few of them, which of their attributes."""
 
+from types import FunctionType, MethodDescriptorType
+
 from pinfold._policy.eval_rules import is_magic
 
 # A bare class has all of its public attributes opened. Helpers of these classes hold objects that must stay out of
@@ -65,6 +67,17 @@ def group_of(cls: type, name: str) -> str | None:
     if cls.__module__ == "builtins" and issubclass(cls, BaseException) and group is None:
         return None if name[:1] == "_" else "library-methods"
     return group if name in names or (names == [""] and name[:1] != "_") else None
+
+
+def is_listed(cls: type) -> bool:
+    return class_name(cls) in _GROUPS
+
+
+def is_plain_member(cls: type, owner: type, name: str) -> bool:
+    """Whether the attribute is a method or a date's field on every instance, so that one verdict serves for all."""
+    if not is_listed(cls) or name[0] == "_" or issubclass(cls, BaseException):
+        return False
+    return type(vars(owner)[name]) in (FunctionType, MethodDescriptorType) or cls.__module__ == "datetime"
 
 
 def is_sealed(cls: type, name: str) -> bool:

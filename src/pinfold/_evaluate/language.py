@@ -4,13 +4,14 @@ import ast
 import functools
 import itertools
 import linecache
+import time
 from collections.abc import Container
 from types import CodeType, TracebackType
 from typing import Any
 
 from pinfold._errors import Denial, EvalInterrupted, EvalSyntaxRejected, RuleEvalPermissionError
 from pinfold._evaluate import budget, functions, groups, lazy, names, operators, ownership, reports, text
-from pinfold._evaluate.attributes import Attributes, View
+from pinfold._evaluate.attributes import Attributes, View, gate
 from pinfold._evaluate.budget import Budget
 from pinfold._evaluate.check import Checker, Violation, rejection
 from pinfold._evaluate.classes import ClassMaker
@@ -31,10 +32,11 @@ _serial = itertools.count(1)
 class Unit:
     """Checked and rewritten source. In "exec" mode a final expression is compiled apart, for its value."""
 
-    __slots__ = ("body", "checker", "filename", "last", "source")
+    __slots__ = ("body", "bound", "filename", "last", "loaded", "source", "unless_passed")
 
     def __init__(self, source: str, filename: str, checker: Checker, body: CodeType | None, last: CodeType | None):
-        self.source, self.filename, self.checker, self.body, self.last = source, filename, checker, body, last
+        self.source, self.filename, self.body, self.last = source, filename, body, last
+        self.loaded, self.bound, self.unless_passed = checker.loaded, checker.bound, checker.unless_passed
 
 
 class _LearningBuiltins(dict[str, Any]):
@@ -59,7 +61,7 @@ class Language:
         self.rules = EvalRules(policy, profile)
         self.limits = Limits(self.rules, self.learning)
         self.isolated = self.rules.isolation == "process" and not self.learning
-        self.open_syntax: set[type] = set()
+        self.open_syntax: set[type] = {ast.comprehension}  # A part of other nodes, whose name a group has taken.
         self._open: set[tuple[str, str, bool]] = set()
         self._units: dict[tuple[str, str, str, int], Unit] = {}
         self.classes = ClassMaker(self)
@@ -84,7 +86,9 @@ class Language:
                 table[name] = value
         helpers = {
             **operators.GUARDED,
-            **{f"direct {name}": classes for name, classes in self.attributes.direct.items()},
+            **{f"direct {name}": self.attributes.direct[name] for name in self.attributes.inlined},
+            "clock": time.monotonic,
+            "gate": gate(self.attributes),
             "adopter": ownership.Adopter(),
             "enter": self.enter,
             "float": float,
@@ -96,7 +100,7 @@ class Language:
             "next": next,
             "piece": operators.piece,
             "place": operators.Place,
-            "proceed": budget.proceed,
+            "proceed": functions.proceed,
             "read": self.attributes.read,
             "shown": text.shown,
             "specification": text.checked_specification,
@@ -176,7 +180,8 @@ class Language:
             checker = Checker(self)
             checker.check(tree)
             if checker.violations:
-                raise rejection(source, filename, checker.all_violations(passed))
+                builtins = [violation for name, violation in checker.unless_passed if name not in passed]
+                raise rejection(source, filename, checker.violations + builtins)
             return Unit(source, filename, checker, *self._generate(tree, mode, checker, filename, flags))
         except EvalSyntaxRejected:
             raise
@@ -193,7 +198,7 @@ class Language:
     def _generate(self, tree: Any, mode: str, checker: Checker, filename: str, flags: int) -> tuple[Any, Any]:
         flags &= FUTURE_ANNOTATIONS
         lazy_annotations = bool(flags) or (mode != "eval" and any(map(_postpones_annotations, tree.body[:10])))
-        rewriter = Rewriter(self.attributes.direct, checker.bound, lazy_annotations)
+        rewriter = Rewriter(self.attributes.inlined, checker.bound, lazy_annotations)
         if mode == "eval":
             tree.body = rewriter.visit(tree.body)
             return None, compile(tree, filename, "eval", flags, True)
@@ -205,7 +210,7 @@ class Language:
     # Running
 
     def check_names(self, unit: Unit, passed: Container[str]) -> None:
-        violations = unit.checker.all_violations(passed)
+        violations = [violation for name, violation in unit.unless_passed if name not in passed]
         if self.learning:
             violations = [each for each in violations if self.deny("eval-call", each.denial.target)]
         if violations:
@@ -213,7 +218,7 @@ class Language:
 
     def execute(self, unit: Unit, scope: dict[str, Any], local: Any = None) -> Any:
         """Run within the present budget. `scope` must be the source's to keep, since it gets the source's builtins."""
-        if unit.checker.unless_passed:
+        if unit.unless_passed:
             self.check_names(unit, {*scope, *(local or ())})
         scope["__builtins__"] = self.builtins
         if unit.body:
@@ -236,8 +241,8 @@ class Language:
             raise
         finally:
             spending.end()
-            if ownership.transparent:
-                ownership.transparent.clear()
+            if ownership.judged or ownership.transparent:
+                ownership.drop_shortcuts()
         if spending.denial:  # The caller's code or a library caught it.
             raise EvalInterrupted(spending.denial)
         return lazy.unwrap(value)

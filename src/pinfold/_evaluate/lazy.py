@@ -35,7 +35,7 @@ class Range:
         return self
 
     # With this, `isinstance(value, range)` holds for the caller.
-    __class__ = property(lambda self: range)  # type: ignore[assignment]
+    __class__ = property(lambda self: range)
     start = property(lambda self: self._range.start)
     stop = property(lambda self: self._range.stop)
     step = property(lambda self: self._range.step)

@@ -74,9 +74,11 @@ class Modules:
         value = vars(module).get(name)
         if name[0] == "_" or isinstance(value, ModuleType) or rules.forbidding("eval-attribute", name):
             return False
-        if not self._language.learning and rules.deny("eval-import", home):
+        if rules.deny("eval-import", home):
             return False
-        return name in EXPORTS[home] if home in EXPORTS else not self._borrowed(module, name, value)
+        if home in EXPORTS:
+            return name in EXPORTS[home]
+        return name in vars(module) and not self._borrowed(module, name, value)
 
     def _borrowed(self, module: ModuleType, name: str, value: Any) -> str:
         """The package that a function or class comes from, if the module only imported it for its own use."""

@@ -2,7 +2,6 @@
 
 import builtins
 import math
-import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -11,6 +10,7 @@ from pinfold._evaluate.attributes import exact_name
 from pinfold._evaluate.budget import reserve, timed_turns
 from pinfold._evaluate.classes import checked_class
 from pinfold._evaluate.library import numbers
+from pinfold._evaluate.ownership import source_frame
 from pinfold._evaluate.text import guarded_format, shown, size_of, text_size
 from pinfold._policy.eval_rules import MATH_NAMES, is_magic
 
@@ -56,6 +56,13 @@ _SHARED: dict[str, Any] = {
 }
 
 
+def _frame() -> Any:
+    frame = source_frame()
+    if frame is None:
+        raise RuntimeError("there is no frame of evaluated source to look at")
+    return frame
+
+
 def _visible(namespace: Any) -> dict[str, Any]:
     return {name: value for name, value in namespace.items() if name.isidentifier() and not is_magic(name)}
 
@@ -80,17 +87,8 @@ def _stand_ins(language: "Language") -> dict[str, Any]:
         reserve(text_size(values) + size_of(sep) * len(values))
         print(*values, sep=sep, end=end, file=file, flush=flush)
 
-    def caller_frame() -> Any:
-        """The nearest frame of the source: a library or a guard may have been handed the builtin."""
-        frame: Any = sys._getframe(1)
-        while frame and frame.f_builtins is not language.builtins:
-            frame = frame.f_back
-        if frame is None:
-            raise RuntimeError("there is no frame of evaluated source to look at")
-        return frame
-
     def guarded_vars(value: Any = _MISSING, /) -> dict[str, Any]:
-        return _visible(caller_frame().f_locals) if value is _MISSING else attributes.variables(value)
+        return _visible(_frame().f_locals) if value is _MISSING else attributes.variables(value)
 
     def guarded_dir(value: Any = _MISSING, /) -> list[str]:
         if value is _MISSING:
@@ -100,13 +98,13 @@ def _stand_ins(language: "Language") -> dict[str, Any]:
     def nested(name: str) -> Callable[..., Any]:
         from pinfold._evaluate import program
 
-        return lambda *args, **kwargs: program.call_from_source(language, caller_frame(), name, args, kwargs)
+        return lambda *args, **kwargs: program.call_from_source(language, _frame(), name, args, kwargs)
 
     return {
         "delattr": lambda value, name, /: attributes.delete(value, name),
         "dir": guarded_dir,
         "getattr": guarded_getattr,
-        "globals": lambda: _visible(caller_frame().f_globals),
+        "globals": lambda: _visible(_frame().f_globals),
         "hasattr": guarded_hasattr,
         "locals": lambda: guarded_vars(),
         "print": guarded_print,

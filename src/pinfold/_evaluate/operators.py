@@ -14,11 +14,11 @@ Binary = Callable[[Any, Any], Any]
 
 
 def bits_of(value: Any) -> int:
-    """The size of an integer or a fraction, or 0 for anything else."""
+    """The weight of an integer or a fraction in bits, or 0 for anything else."""
     if issubclass(type(value), int):
         return int.bit_length(value)
     if any(kind.__module__ == "fractions" for kind in type(value).__mro__):
-        return max(bits_of(value._numerator), bits_of(value._denominator))
+        return 2 * (bits_of(value._numerator) + bits_of(value._denominator))  # Each step on it also takes a gcd.
     return 0
 
 
@@ -56,6 +56,12 @@ def _price_product(left: Any, right: Any) -> int:
         if size := size_of(sequence):
             return size * count_of(count)
     expect_bits(bits_of(left) + bits_of(right))
+    return 0
+
+
+def _price_ratio(left: Any, right: Any) -> int:
+    if not (issubclass(type(left), int) and issubclass(type(right), int)):  # Only fractions grow.
+        expect_bits(bits_of(left) + bits_of(right))
     return 0
 
 
@@ -97,6 +103,7 @@ def _price_shift(left: Any, right: Any) -> int:
 PRICES: dict[str, Callable[..., int]] = {
     "add": _price_sum,
     "mul": _price_product,
+    "truediv": _price_ratio,
     "floordiv": _price_quotient,
     "divmod": _price_quotient,
     "mod": _price_remainder,
@@ -154,6 +161,9 @@ class _Operand:
 
     def __imul__(self, other: Any) -> Any:
         return GUARDED["imul"](self.value, other)
+
+    def __itruediv__(self, other: Any) -> Any:
+        return GUARDED["itruediv"](self.value, other)
 
     def __ifloordiv__(self, other: Any) -> Any:
         return GUARDED["ifloordiv"](self.value, other)

@@ -28,7 +28,7 @@ class _Compiled:
 
     def __call__(self) -> Any:
         frame = sys._getframe(1)
-        value = _run(self.language, self.unit, self.mode, frame.f_globals, frame.f_locals)
+        value = _run(self.language, self.unit, self.mode, frame.f_globals, frame.f_locals, in_place=False)
         return value if self.mode == "eval" else None
 
 
@@ -128,22 +128,22 @@ def _arguments(
 def _sees_caller(language: Language, unit: Unit, frame: FrameType, local: Any) -> bool:
     rules = language.rules
     if language.learning and not rules.origin("eval-namespace") and rules.namespace != "caller":
-        needed = unit.checker.free_names - set(local or ())
+        needed = unit.loaded - set(local or ())
         reads = any(name in frame.f_locals or name in frame.f_globals for name in needed - {"__name__"})
         # What a bare `exec` defines at module level, the program may go on to use.
-        defines = local is None and frame.f_locals is frame.f_globals and unit.checker.bound & {*frame.f_code.co_names}
+        defines = local is None and frame.f_locals is frame.f_globals and unit.bound & {*frame.f_code.co_names}
         if reads or defines:
             rules.namespace = "caller"
             reports.learn("eval-namespace=caller")
     return rules.namespace == "caller"
 
 
-def _run(language: Language, unit: Unit, mode: str, scope: dict[str, Any], local: Any) -> Any:
+def _run(language: Language, unit: Unit, mode: str, scope: dict[str, Any], local: Any, in_place: bool = True) -> Any:
     if language.isolated:
         names = {**_copy(scope), **_copy(local or {})}
         return run_isolated(language, unit, names, "eval" if mode == "eval" else "exec")
-    if state.budget.depth and MARK in sys._getframe(2).f_builtins:  # The source is running a code object itself.
-        return _on_copies(language.execute, unit, scope, local)
+    if not in_place:  # Nobody knows who owns these namespaces.
+        return _on_copies(language.execute if state.budget.depth else language.run, unit, scope, local)
     present = scope.get("__builtins__", language.builtins)
     if type(scope) is dict and present is language.builtins and not any(value is scope for value in scope.values()):
         return language.run(unit, scope, local)
@@ -171,7 +171,7 @@ def _on_copies(run: Any, unit: Unit, scope: dict[str, Any], local: Any, extra: d
 
 def _looked_up(unit: Unit, local: Any) -> dict[str, Any]:
     found = {}
-    for name in unit.checker.free_names:
+    for name in unit.loaded:
         try:
             found[name] = local[name]
         except KeyError:

@@ -13,18 +13,39 @@ from pinfold._evaluate.nodes import LOAD, STORE, Builder
 from pinfold._evaluate.ownership import ADOPTER
 from pinfold._evaluate.text import width_of
 
-# A loop made only of these neither calls nor keeps anything, so it need not read the clock at every turn.
+# Code made only of these neither calls nor keeps anything, so it need not read the clock at every turn.
 _LIGHT = (
     ast.Name, ast.Constant, ast.BinOp, ast.UnaryOp, ast.BoolOp, ast.Compare, ast.IfExp, ast.If, ast.Assign,
     ast.AugAssign, ast.Pass, ast.Break, ast.Continue, ast.Return, ast.operator, ast.unaryop, ast.boolop,
     ast.expr_context, ast.Eq, ast.NotEq, ast.Lt, ast.LtE, ast.Gt, ast.GtE, ast.Is, ast.IsNot,
 )  # fmt: skip
 _DRAINING = frozenset("all any dict frozenset list max min set sorted sum tuple".split())
-_BUDGET = "<budget>"
+# The usual case of `functions.entrance` is written out, because a call would double the cost.
+_FUNCTION = """
+budget = state.budget
+depth = budget.depth
+if {} and depth < budget.ceiling:
+    budget.depth = depth + 1
+    {}
+else:
+    budget = enter()
+try:
+    pass
+finally:
+    budget.depth = depth
+    if not depth:
+        budget.end()
+"""
+_TIMED_FUNCTION = _FUNCTION.format("depth and clock() < budget.next_check", "")
+_LIGHT_FUNCTION = _FUNCTION.format("budget.credit", "budget.credit -= 1")
 
 
-def _is_light(nodes: list[Any]) -> bool:
-    return all(isinstance(each, _LIGHT) for node in nodes for each in ast.walk(node))
+def _is_light(nodes: list[Any], own_name: str = "") -> bool:
+    return all(
+        isinstance(each, _LIGHT) or (type(each) is ast.Call and getattr(each.func, "id", None) == own_name)
+        for node in nodes
+        for each in ast.walk(node)
+    )
 
 
 def _after_preamble(body: list[Any]) -> int:
@@ -44,7 +65,7 @@ class Rewriter(Builder):
         self._lazy_annotations = lazy_annotations
         self._in_function = self._yields = False
         self._matchers: list[Any] = []
-        self._temporaries = 0
+        self._patterns = 0
 
     def visit(self, node: Any) -> Any:
         kind = type(node)
@@ -57,9 +78,23 @@ class Rewriter(Builder):
             child = getattr(node, field)
             if type(child) is list:
                 setattr(node, field, self._each(child))
-            elif child is not None and not (self._lazy_annotations and field in ("annotation", "returns")):
+            elif child is None:
+                pass
+            elif field != "annotation" and field != "returns":
                 setattr(node, field, self.visit(child))
+            elif not self._lazy_annotations:
+                setattr(node, field, self._without_temporaries(self.visit, child))
         return node
+
+    def _without_temporaries(self, visit: Any, node: Any) -> Any:
+        """Visit code where Python forbids `:=`, or gives it to an outer scope."""
+        before, self.temporaries = self.temporaries, False
+        result = visit(node)
+        self.temporaries = before
+        return result
+
+    def on_TypeAlias(self, node: Any) -> Any:
+        return self._without_temporaries(self._children, node)
 
     def _each(self, nodes: list[Any]) -> list[Any]:
         result: list[Any] = []
@@ -89,19 +124,26 @@ class Rewriter(Builder):
 
     def on_Attribute(self, node: Any) -> Any:
         value, name = self.visit(node.value), node.attr
-        simple = self.hot and type(value) is ast.Name and not name.startswith("__")
-        if type(node.ctx) is not ast.Load or (name.startswith("__") and not name.endswith("__")):
+        mangled = name[:2] == "__" and name[-2:] != "__"  # Only the compiler knows what it becomes.
+        parts = self.twice(value) if name[:2] != "__" else None
+        if type(node.ctx) is ast.Load and not mangled and not (self.hot and name in self._methods):
+            read = self.call(node, "read", parts[1] if parts else value, self.at(node, ast.Constant(name)))
+            if not parts:
+                return read
+            node.value = parts[1]
+            return self.at(node, ast.IfExp(self._type_in(parts[0], "transparent"), node, read))
+        # The dot stays, on the object itself if its type allows that, and else on a view of it.
+        method = type(node.ctx) is ast.Load and not mangled
+        if parts:
+            test = self._type_in(parts[0], f"direct {name}" if method else "transparent")
+            if method:
+                test = self.at(node, ast.BoolOp(ast.Or(), [test, self._type_in(parts[1], "transparent")]))
+            node.value = self.at(node, ast.IfExp(test, parts[1], self.call(node, "view", parts[1])))
+        elif method:
+            node.value = self.call(node, "gate", value, self.helper(node, f"direct {name}"))
+        else:
             node.value = self.call(node, "view", value)
-            if simple:
-                node.value = self.at(node, ast.IfExp(self._type_in(value, "transparent"), value, node.value))
-            return node
-        read = self.call(node, "read", value, self.at(node, ast.Constant(name)))
-        if not simple:
-            return read
-        test = self._type_in(value, "transparent")
-        if name in self._methods:
-            test = self.at(node, ast.BoolOp(ast.Or(), [self._type_in(value, f"direct {name}"), test]))
-        return self.at(node, ast.IfExp(test, node, read))
+        return node
 
     def _type_in(self, value: Any, classes: str) -> Any:
         return self.at(value, ast.Compare(self.call(value, "type", value), [ast.In()], [self.helper(value, classes)]))
@@ -172,7 +214,7 @@ class Rewriter(Builder):
     on_AsyncFor = on_While
 
     def _comprehension(self, node: Any) -> Any:
-        self._repeated(node)
+        self._without_temporaries(self._repeated, node)
         for clause in node.generators:
             if clause.is_async:
                 clause.ifs.insert(0, self._turn(clause.iter, False))
@@ -196,12 +238,13 @@ class Rewriter(Builder):
     def _scope(self, node: Any, in_function: bool) -> bool:
         """Visit a definition, and return whether its own body yields."""
         body, node.body = node.body, []
-        self._children(node)
-        outer = self.hot, self._in_function, self._yields
+        self._without_temporaries(self._children, node)
+        outer = self.hot, self._in_function, self._yields, self.temporaries
         self.hot, self._in_function, self._yields = in_function, in_function, False
+        self.temporaries = in_function and type(node) is not ast.Lambda
         node.body = self._each(body) if type(body) is list else self.visit(body)
         yields = self._yields
-        self.hot, self._in_function, self._yields = outer
+        self.hot, self._in_function, self._yields, self.temporaries = outer
         return yields
 
     def on_Lambda(self, node: Any) -> Any:
@@ -209,25 +252,14 @@ class Rewriter(Builder):
         return self.call(node, "function", node)
 
     def on_FunctionDef(self, node: Any) -> Any:
+        index = _after_preamble(node.body)
+        template = _LIGHT_FUNCTION if _is_light(node.body[index:], node.name) else _TIMED_FUNCTION
         if self._scope(node, True) or type(node) is ast.AsyncFunctionDef:
             node.decorator_list.append(self.helper(node, "function"))
             return node
-        # budget = enter()
-        # try: BODY
-        # finally:
-        #     budget.depth -= 1
-        #     if not budget.depth: budget.end()
-        index = _after_preamble(node.body)
-        budget = self.at(node, ast.Name(_BUDGET, LOAD))
-        enter = self.at(node, ast.Assign([self.at(node, ast.Name(_BUDGET, STORE))], self.call(node, "enter")))
-        depth = self.at(node, ast.Attribute(budget, "depth", STORE))
-        end = self.statement(self.at(node, ast.Call(self.attribute(budget, "end"), [], [])))
-        leave = [
-            self.at(node, ast.AugAssign(depth, ast.Sub(), self.at(node, ast.Constant(1)))),
-            self.at(node, ast.If(self.attribute(budget, "depth"), [self.at(node, ast.Pass())], [end])),
-        ]
-        body = node.body[index:] or [self.at(node, ast.Pass())]
-        node.body[index:] = [enter, self.at(node, ast.Try(body, [], [], leave))]
+        *entry, guard = self.template(node, template)
+        guard.body = node.body[index:] or guard.body
+        node.body[index:] = [*entry, guard]
         return node
 
     on_AsyncFunctionDef = on_FunctionDef
@@ -271,10 +303,10 @@ class Rewriter(Builder):
 
     def _deferred(self, node: Any, helper: str, expression: Any, *details: Any) -> Any:
         """A pattern takes only dotted names, so what it needs is put in a variable before the `match`."""
-        self._temporaries += 1
-        name = f"<pattern {self._temporaries}>"
+        self._patterns += 1
+        name = f"<pattern {self._patterns}>"
         nothing = ast.arguments([], [], None, [], [], None, [])
-        find = self.at(node, ast.Lambda(nothing, self.visit(expression)))
+        find = self.at(node, ast.Lambda(nothing, self._without_temporaries(self.visit, expression)))
         value = self.call(node, helper, find, *[self.at(node, ast.Constant(each)) for each in details])
         self._matchers.append(self.at(node, ast.Assign([self.at(node, ast.Name(name, STORE))], value)))
         return self.at(node, ast.Name(name, LOAD))
@@ -300,4 +332,8 @@ class Rewriter(Builder):
         return node
 
 
-_HANDLERS = {getattr(ast, name[3:]): method for name, method in vars(Rewriter).items() if name.startswith("on_")}
+_HANDLERS = {
+    getattr(ast, name[3:]): method
+    for name, method in vars(Rewriter).items()
+    if name.startswith("on_") and hasattr(ast, name[3:])
+}

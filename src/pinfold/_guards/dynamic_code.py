@@ -17,6 +17,8 @@ if TYPE_CHECKING:
     from pinfold._session import Session
 
 _REAL: "dict[str, Any]" = {"eval": eval, "exec": exec, "compile": compile}
+_NO_KEYS = "; an eval key such as eval-preset=agent would run it guarded"
+_UNCHECKED = "; the eval keys can guard source text, but not this code object"
 _ONLY_AST = 0x400
 _FUTURE_ANNOTATIONS = 0x1000000
 # These run their caller's strings, so they count as the program.
@@ -37,14 +39,17 @@ def install(session: "Session") -> None:
         rule = policy.call_rule(f"builtins.{name}")
         return rule is not None and rule.value.startswith("ALLOW:")
 
-    def refuse(name: str, target: str = "") -> None:
+    def refuse(name: str, target: str = "", hint: str = "") -> None:
         """Refuse code that will not be guarded. A learning run writes the rule for it."""
-        from pinfold._errors import RuleApiPermissionError
+        from pinfold._errors import Denial, RuleApiPermissionError
         from pinfold._guards import denials
 
         denial = policy.deny_call(f"builtins.{name}")
         if denial:
-            raise RuleApiPermissionError(denials.record(denial.with_target(target) if target else denial))
+            reason = denial.reason + ("" if denial.rule else hint)
+            raise RuleApiPermissionError(
+                denials.record(Denial("call", target or denial.target, reason, *denial.to_data()[3:]))
+            )
         if policy.learning and not left_alone(name):
             denials.learn("call", f"builtins.{name}")
 
@@ -66,7 +71,7 @@ def install(session: "Session") -> None:
 
                 if program.can_guard(name, args):
                     return program.call(policy, frame, name, args, kwargs)
-            refuse(name)
+            refuse(name, hint=_UNCHECKED if has_keys else _NO_KEYS)
         if name != "compile" and 0 < len(args) < 4:
             return _run_in_frame(real, frame, *args, **kwargs)
         return real(*args, **kwargs)

@@ -17,7 +17,7 @@ def _words(text: str) -> "frozenset[str]":
 # These nodes need no rule: literals, containers, names, the parts of other nodes, and what other keys judge.
 FREE_SYNTAX = _words("""
     Module Expression Interactive Expr Pass Constant List Tuple Set Dict Starred Name Load Store Del Call keyword
-    Attribute arguments arg comprehension withitem alias match_case ExceptHandler
+    Attribute arguments arg withitem alias match_case ExceptHandler
 """)
 # An operator is judged by its own name. The node that carries it, named without any operator, opens all of them.
 OPERATORS = {
@@ -174,11 +174,7 @@ def check_eval_value(key: str, item: str) -> "str | None":
 def _expand(key: str, names: "Iterable[str]", *, denying: bool = False) -> "set[str]":
     if key != "eval-syntax":
         return {name.lower() if "-" in name else name for name in names}
-    nodes = {
-        node
-        for name in names
-        for node in ({name} if name in _NODES - {"comprehension"} else SYNTAX_GROUPS[name.lower()])
-    }
+    nodes = {node for name in names for node in ({name} if name in _NODES else SYNTAX_GROUPS[name.lower()])}
     for carrier, operators in OPERATORS.items():
         if carrier in nodes and (denying or not operators & nodes):
             nodes |= operators
@@ -247,6 +243,9 @@ class EvalRules:
         """Judge one name under one list key. What is `implied` needs no rule, though a DENY still closes it."""
         if name in SEALED and key in ("eval-attribute", "eval-magic"):
             return Denial("eval", name, "it leads to the interpreter's internals, which no rule opens")
+        if key == "eval-syntax" and name in SYNTAX_GROUPS:
+            denials = [self.deny(key, node) for node in sorted(SYNTAX_GROUPS[name])]
+            return max(filter(None, denials), key=lambda denial: denial.suggestion, default=None)
         rule = self.forbidding(key, name)
         if rule is not None:
             text = self.line(key, rule.value)

@@ -34,7 +34,9 @@ _NAMES = {
     "collections.abc": _COLLECTIONS_ABC,
     "contextlib": "AbstractContextManager asynccontextmanager contextmanager nullcontext suppress",
     "copy": "Error copy deepcopy",
-    "dataclasses": "FrozenInstanceError InitVar KW_ONLY MISSING asdict astuple dataclass field fields is_dataclass replace",
+    "dataclasses": """
+        FrozenInstanceError InitVar KW_ONLY MISSING asdict astuple dataclass field fields is_dataclass replace
+    """,
     "datetime": "MAXYEAR MINYEAR UTC date datetime time timedelta timezone tzinfo",
     "decimal": """
         Decimal DecimalException DivisionByZero Inexact InvalidOperation Overflow ROUND_05UP ROUND_CEILING ROUND_DOWN

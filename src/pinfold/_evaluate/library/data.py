@@ -41,7 +41,7 @@ def operator_stand_ins(language: "Language") -> dict[str, Any]:
         "attrgetter": attrgetter,
         "methodcaller": methodcaller,
         "concat": lambda left, right, /: operator.concat(left, piece(right)),
-        "iconcat": lambda left, right, /: operator.iconcat(left, piece(right)),
+        "iconcat": lambda left, right, /: vars(operator)["iconcat"](left, piece(right)),
         "setitem": lambda container, key, value, /: operator.setitem(container, key, piece(value)),
     }
 

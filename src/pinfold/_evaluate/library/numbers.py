@@ -50,7 +50,7 @@ def _folded(function: Callable[..., Any], identity: int) -> Callable[..., Any]:
 
 
 def _prod(iterable: Any, /, *, start: Any = 1) -> Any:
-    return functools.reduce(GUARDED["mul"], iterable, start)
+    return functools.reduce(GUARDED["mul"], timed_loop(iterable), start)
 
 
 MATH: dict[str, Any] = {

@@ -13,6 +13,7 @@ from unicodedata import normalize
 
 from pinfold._evaluate.budget import current
 from pinfold._evaluate.classes import METACLASSES, check_bases
+from pinfold._evaluate.lazy import timed_loop
 from pinfold._evaluate.ownership import adopt, is_own, is_own_class
 from pinfold._evaluate.reports import refusal
 from pinfold._policy.eval_rules import is_magic
@@ -91,7 +92,15 @@ def functools_stand_ins(language: "Language") -> dict[str, Any]:
     def wraps(wrapped: Any, assigned: Any = None, updated: Any = None) -> Callable[[Any], Any]:
         return lambda wrapper: update_wrapper(wrapper, wrapped, assigned, updated)
 
-    return {"update_wrapper": update_wrapper, "wraps": wraps, "total_ordering": _for_own(functools.total_ordering)}
+    def reduce(function: Any, iterable: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return functools.reduce(function, timed_loop(iterable), *args, **kwargs)
+
+    return {
+        "update_wrapper": update_wrapper,
+        "wraps": wraps,
+        "reduce": reduce,
+        "total_ordering": _for_own(functools.total_ordering),
+    }
 
 
 @functools.cache

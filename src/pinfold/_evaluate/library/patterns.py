@@ -69,7 +69,7 @@ class Pattern:
         self._checked, source, nodes = _translate(exact, int(flags) & ~re.DEBUG)
         reserve(nodes * _BYTES_PER_NODE if nodes > 1000 else 0)
         chosen = sum(theirs for ours, theirs in _FLAGS.items() if self._checked.flags & ours)
-        self._engine = regex.compile(source, chosen | regex.V0, cache_pattern=nodes < 1000)
+        self._engine: Any = regex.compile(source, chosen | regex.V0, cache_pattern=nodes < 1000)
 
     pattern = property(lambda self: self._checked.pattern)
     flags = property(lambda self: self._checked.flags)

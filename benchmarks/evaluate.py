@@ -1,0 +1,152 @@
+"""The eval layer, as a multiple of plain `eval` or `exec` of the same string, beside the peers that are installed."""
+
+import contextlib
+import importlib.util
+import itertools
+import json
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from benchmarks.table import Row, show
+
+Evaluate = Callable[[str, dict[str, Any], str], Any]
+
+EXPRESSION = "(price * quantity - discount) * (1 + tax) if quantity > {} else 0"
+NAMES = {"price": 9.5, "quantity": 3, "discount": 2, "tax": 0.2}
+TEXT = "The quick brown fox, it is said, jumps over the lazy dog. " * 2000
+PROGRAMS = {
+    "Arithmetic loop": (3, "total = 0\nfor i in range(200_000):\n    total += i * i % 7\nresult = total"),
+    "Recursive fib(22)": (5, "def fib(n):\n    return n if n < 2 else fib(n - 1) + fib(n - 2)\nresult = fib(22)"),
+    "Word count with string and dict methods": (
+        3,
+        "counts = {}\nfor word in text.split():\n    word = word.lower().strip('.,')\n"
+        "    counts[word] = counts.get(word, 0) + 1\nresult = len(counts)",
+    ),
+}
+TARGETS = {"The same expression again, new values": 0.4, "A new expression": 6} | {
+    work: target for work, (target, _) in PROGRAMS.items()
+}
+PYSANDBOXES_POLICY = """
+os-sandbox=subprocess
+python-import=*
+python-api=ALLOW:*
+expose-ro={root}
+eval-syntax=arith, compare, conditional, loop, assign, func, subscript
+eval-call=range, len
+eval-attribute=split, lower, strip, get
+eval-max-call-depth=50
+eval-timeout=60s
+"""
+_serial = itertools.count()
+
+
+def plain(source: str, names: dict[str, Any], mode: str) -> Any:
+    return eval(source, dict(names)) if mode == "eval" else exec(source, dict(names))
+
+
+@contextlib.contextmanager
+def with_pinfold() -> Iterator[Evaluate]:
+    import pinfold
+
+    policy, guarded_eval = pinfold.Policy.parse("eval-preset=agent"), pinfold.guarded_eval
+    yield lambda source, names, mode: guarded_eval(source, names=names, mode=mode, policy=policy)
+
+
+@contextlib.contextmanager
+def with_monty() -> Iterator[Evaluate]:
+    import pydantic_monty
+
+    with pydantic_monty.Monty() as pool, pool.checkout() as session:
+        yield lambda source, names, mode: session.feed_run(source, inputs=names)
+
+
+@contextlib.contextmanager
+def with_restricted_python() -> Iterator[Evaluate]:
+    from RestrictedPython import compile_restricted, safe_globals
+    from RestrictedPython.Guards import full_write_guard, safer_getattr
+
+    guards = {"_getiter_": iter, "_getattr_": safer_getattr, "_write_": full_write_guard}
+    guards |= {"_inplacevar_": lambda operator, left, right: left + right}
+    yield lambda source, names, mode: eval(compile_restricted(source, "<s>", mode), {**safe_globals, **guards, **names})
+
+
+@contextlib.contextmanager
+def with_simpleeval() -> Iterator[Evaluate]:
+    import simpleeval
+
+    evaluator = simpleeval.SimpleEval()
+
+    def evaluate(source: str, names: dict[str, Any], mode: str) -> Any:
+        if mode != "eval":
+            raise NotImplementedError
+        evaluator.names = names
+        return evaluator.eval(source)
+
+    yield evaluate
+
+
+def _timed(work: str, evaluate: Evaluate) -> float:
+    if work in PROGRAMS:
+        jobs, mode = [(PROGRAMS[work][1], {"text": TEXT} if "text" in PROGRAMS[work][1] else {})], "exec"
+    else:
+        fresh = work == "A new expression"
+        jobs = [(EXPRESSION.format(-next(_serial) if fresh else 0), {**NAMES, "quantity": n}) for n in range(300)]
+        mode = "eval"
+    start = time.perf_counter()
+    for source, names in jobs:
+        evaluate(source, names, mode)
+    return time.perf_counter() - start
+
+
+def ratios(evaluate: Evaluate, rounds: int = 25) -> dict[str, float]:
+    """The best of several rounds, each taken right after a round of the baseline."""
+    found = {}
+    for work in TARGETS:
+        with contextlib.suppress(NotImplementedError):
+            times = [(_timed(work, plain), _timed(work, evaluate)) for _ in range(rounds)]
+            found[work] = min(ours for _, ours in times) / min(baseline for baseline, _ in times)
+    return found
+
+
+def pysandboxes_ratios() -> dict[str, float]:
+    """Its `guarded_eval` takes its rules from its own launcher, which slows the baseline too: that is timed here."""
+    root = Path(__file__).resolve().parent.parent
+    code = "import json, pysandboxes, benchmarks.evaluate as e\n"
+    code += "run = lambda source, names, mode: pysandboxes.guarded_eval(source, names=names, mode=mode)\n"
+    code += "print(json.dumps({work: min(e._timed(work, run) for _ in range(3)) for work in e.TARGETS}))"
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, ".py-sandboxes").write_text(PYSANDBOXES_POLICY.format(root=root) + f"expose-ro={folder}\n")
+        Path(folder, "main.py").write_text(f"import sys; sys.path.insert(0, {str(root)!r})\n{code}")
+        command = [sys.executable, "-m", "pysandboxes.python_sb", str(Path(folder, "main.py"))]
+        output = subprocess.run(command, cwd=folder, stdout=subprocess.PIPE, text=True, timeout=300, check=True).stdout
+    times = json.loads(output.splitlines()[-1])
+    return {work: seconds / min(_timed(work, plain) for _ in range(15)) for work, seconds in times.items()}
+
+
+def measure() -> list[Row]:
+    contenders = {
+        "pinfold": ("pinfold", with_pinfold),
+        "Monty": ("pydantic_monty", with_monty),
+        "RestrictedPython": ("RestrictedPython", with_restricted_python),
+        "simpleeval": ("simpleeval", with_simpleeval),
+    }
+    results = {}
+    for name, (module, start) in contenders.items():
+        if importlib.util.find_spec(module):
+            with start() as evaluate:
+                results[name] = ratios(evaluate)
+    if importlib.util.find_spec("pysandboxes"):
+        results["pysandboxes"] = pysandboxes_ratios()
+    return [
+        Row(work, {name: found[work] for name, found in results.items() if work in found}, target)
+        for work, target in TARGETS.items()
+    ]
+
+
+if __name__ == "__main__":
+    show(measure())
