@@ -162,6 +162,10 @@ class EvalSyntaxRejected(SandBoxError, SyntaxError):
         self.denials = tuple(denials)
         self.denial = self.denials[0] if self.denials else None
 
+    def __str__(self) -> str:
+        # SyntaxError would append a file and a line to the last suggested rule.
+        return str(self.msg) if self.denials else SyntaxError.__str__(self)
+
 
 class EvalInterrupted(SandBoxError):
     """Evaluated source ran past one of its budgets."""
