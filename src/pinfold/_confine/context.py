@@ -2,6 +2,7 @@
 
 import os
 
+from pinfold._confine.job import CANNOT_START, Job, Outcome
 from pinfold._confine.loop import Loop
 from pinfold._kernel import procfs
 
@@ -9,7 +10,6 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable, Sequence
 
-    from pinfold._confine.job import Job, Outcome
     from pinfold._confine.limits import Limits
     from pinfold._confine.plan import Plan
     from pinfold._confine.records import Records
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 class Context:
     plan: "Plan"  # Under a kernel provider.
 
-    def __init__(self, job: "Job", files: "FileRules", folder: str, import_roots: "Sequence[str]") -> None:
+    def __init__(self, job: Job, files: "FileRules", folder: str, import_roots: "Sequence[str]") -> None:
         self.job = job
         self.policy = job.policy
         self.files = files
@@ -42,7 +42,7 @@ class Context:
         roots = [pid for pid in procfs.children(self.first_process) if pid not in self.siblings]
         return [*roots, *(pid for root in roots for pid in procfs.descendants(root))]
 
-    def end(self, outcome: "Outcome") -> None:
+    def end(self, outcome: Outcome) -> None:
         self.outcome = self.outcome or outcome
 
     def allowed(self, call: "Call", action: str, target: str, detail: str = "") -> None:
@@ -55,10 +55,10 @@ class Context:
             self.records.add(call.thread, denial.action, denial.target, "", denial)
         return OSError(number, denial.reason)
 
-    def close(self, outcome: "Outcome") -> None:
+    def close(self, outcome: Outcome) -> None:
         """After the last confined process has gone."""
         self.end(outcome)
         for action in self.at_close:
             action()
-        if self.records:
-            self.records.close(complete=outcome.status == 0)
+        if self.records and not self.records.close(complete=outcome.status == 0) and outcome.status == 0:
+            self.outcome = Outcome(CANNOT_START)

@@ -118,12 +118,17 @@ def _files(plan: "Plan") -> dict[str, Verdict]:
             # Landlock asks no right for an open that neither reads nor writes, nor, before ABI 3, for truncating.
             (_EACCES, [equals(flags, os.O_ACCMODE, os.O_ACCMODE)]),
             (NOTIFY, [equals(flags, os.O_TRUNC, os.O_ACCMODE | os.O_TRUNC)]),
+            (
+                _EPERM,
+                [has_any(flags, os.O_CREAT | os.O_TMPFILE & ~os.O_DIRECTORY), has_any(flags + 1, plan.refused_modes)],
+            ),
             (NOTIFY, [has_any(flags, plan.trapped_open_flags)]),
             (NOTIFY if plan.traps_every_open else ALLOW, []),
         ]
 
     traps_writes = plan.traps_every_open or plan.trapped_open_flags & os.O_WRONLY
-    return {"open": opening(1), "openat": opening(2), "creat": NOTIFY if traps_writes else ALLOW}
+    creating: Verdict = [(_EPERM, [has_any(1, plan.refused_modes)]), (NOTIFY if traps_writes else ALLOW, [])]
+    return {"open": opening(1), "openat": opening(2), "creat": creating}
 
 
 def _network(plan: "Plan") -> dict[str, Verdict]:
@@ -181,7 +186,7 @@ def _processes(plan: "Plan") -> dict[str, Verdict]:
         clauses: Clauses = [(_EPERM, [differs(0, one_process[name])])] if name in one_process else []
         others: Clauses = [(_EPERM, [equals(target, 1)]), (ALLOW, [])] if plan.namespaced else [(NOTIFY, [])]
         table[name] = [*clauses, (ALLOW, [equals(target, 0)]), *others]
-    forking = NOTIFY if "limit-processes" in plan.limits else ALLOW
+    forking = NOTIFY if plan.limits.keys() & {"limit-processes", "limit-cpu"} else ALLOW
     table["fork"] = table["vfork"] = forking
     table["clone"] = [
         (_EPERM, [has_any(0, ANY_NAMESPACE)]),

@@ -105,11 +105,7 @@ class Sandbox:
                     if self._outcome is None:
                         self._launcher.kill()
                         self._outcome = Outcome(-9)
-                    try:
-                        self._launcher.wait(_SECONDS_TO_OBEY)
-                    except subprocess.TimeoutExpired:
-                        self._launcher.kill()
-                        self._launcher.wait()
+                    self._launcher.wait()
                     self._control.close()
         else:
             self._control.close()
@@ -152,19 +148,11 @@ class Sandbox:
         return str(kind)
 
 
-_rightless: list[Sandbox] = []
-
-
 def rightless_channel() -> socket.socket:
     """From inside a sandbox: the channel of a new one without rights. Closing the channel ends it."""
     session = _session.current()
     if not (session and session.kernel):
-        for box in [box for box in _rightless if box.outcome(0)]:
-            _rightless.remove(box)
-            box.close()
-        _rightless.append(Sandbox(control.rightless_policy()))
-        _rightless[-1].wait_started()
-        return socket.socket(fileno=_rightless[-1].channel.detach())
+        raise SandBoxError("inside a sandbox, eval-isolation=process needs a kernel provider: use os-sandbox=auto")
     from pinfold._kernel.raw import syscall
 
     address = socket.AF_UNIX.to_bytes(2, "little") + RIGHTLESS_NAME

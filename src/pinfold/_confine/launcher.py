@@ -13,6 +13,8 @@ if TYPE_CHECKING:
 
     from pinfold._confine.job import Job
 
+_STOPS = (_signal.SIGTSTP, _signal.SIGTTIN, _signal.SIGTTOU)
+
 
 def run(make_job: "Callable[[], Job]", not_ours: "Sequence[int]" = ()) -> "NoReturn":
     """Run a job, and end as its program did. This process must have no other thread.
@@ -121,7 +123,9 @@ class _Witness:
         except BrokenPipeError:
             _signal.sigwait([_signal.SIGPIPE])
             return False
-        return os.read(self._answers, 1) == b"\1"
+        got = os.read(self._answers, 1) == b"\1"
+        # SIGCONT wipes out a pending stop signal, the witness's too. Such a stop is over in any case.
+        return got or (number in _STOPS and _signal.SIGCONT in _signal.sigpending())
 
     def dismiss(self) -> None:
         if self._pid > 0:

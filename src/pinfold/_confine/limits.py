@@ -10,6 +10,7 @@ import sys
 import time
 
 from pinfold._confine.job import OVER_LIMIT, TIMED_OUT, Outcome
+from pinfold._confine.meters import SECONDS_BETWEEN_CPU_COUNTS, CpuMeter, MemoryMeter, living_thread
 from pinfold._confine.plan import limits_of
 from pinfold._errors import Denial, SandBoxError
 from pinfold._kernel import procfs
@@ -37,13 +38,10 @@ class Limits:
         for key in _COUNTED:
             if key in self._amounts and sys.platform != "linux":
                 raise SandBoxError(f"{key} cannot be enforced on {sys.platform}: remove it, or run on Linux")
-        self._ticks: dict[tuple[int, bytes], int] = {}
-        self._ticks_of_the_dead = 0
-        self._cpu_before = 0.0
+        self._cpu = CpuMeter()
+        self._memory = MemoryMeter(context.folder)
         self._forking: dict[int, tuple[float, set[bytes]]] = {}
-        self._largest_shared_mapping = 0
         self._written: dict[str, None] = {}
-        self._temp_is_memory = "limit-memory" in self._amounts and _is_in_memory(context.folder)
 
     def prepare(self, recipe: "Recipe") -> None:
         for key, name in (("limit-open-files", "RLIMIT_NOFILE"), ("limit-file-size", "RLIMIT_FSIZE")):
@@ -68,20 +66,28 @@ class Limits:
 
     def handle(self, call: "Call") -> None:
         if call.name == "exit_group":
-            self._cpu_seconds([procfs.status(call.thread, "Tgid")], is_whole_tree=False)
+            self._cpu.note_exit(procfs.status(call.thread, "Tgid"))
         elif call.name == "memfd_create":  # Callers fall back to a temporary file.
             raise self._refusal("limit-memory", "a memfd, which cannot be counted,", errno.ENOSYS)
         elif call.name == "mmap":
             if call.arguments[1] > self._amounts["limit-memory"]:
                 raise self._refusal("limit-memory", "a shared mapping", errno.ENOMEM)
-            self._largest_shared_mapping = max(self._largest_shared_mapping, call.arguments[1])
+            self._memory.note_shared_mapping(call.arguments[1])
         else:
-            self._admit_fork(call.thread)
+            if "limit-processes" in self._amounts:
+                self._admit_fork(call.thread)
+            self._cpu.note_fork()
         call.proceed()
 
     def admit_open(self) -> None:
         if "limit-open-files" in self._amounts and self._open_files() >= self._amounts["limit-open-files"]:
             raise self._refusal("limit-open-files", "another open file", errno.EMFILE)
+
+    def admit_shared_zeros(self) -> None:
+        if "limit-memory" in self._amounts:
+            raise self._refusal(
+                "limit-memory", "a writable mapping of /dev/zero, which cannot be counted,", errno.EACCES
+            )
 
     def admit_size(self, size: int) -> None:
         if size > self._amounts.get("limit-file-size", size):
@@ -95,15 +101,18 @@ class Limits:
 
     def restart_cpu_count(self) -> None:
         if "limit-cpu" in self._amounts:
-            self._cpu_before = self._cpu_seconds(procfs.descendants(os.getpid()))
+            self._cpu.restart(procfs.descendants(os.getpid()))
 
     def _count(self) -> None:
         amounts, pause = self._amounts, _LONGEST_PAUSE
         everyone = procfs.descendants(os.getpid())
-        if "limit-cpu" in amounts and self._cpu_seconds(everyone) - self._cpu_before > amounts["limit-cpu"]:
-            self._end("limit-cpu", "CPU time", TIMED_OUT)
+        if "limit-cpu" in amounts:
+            if self._cpu.seconds(everyone) > amounts["limit-cpu"]:
+                self._end("limit-cpu", "CPU time", TIMED_OUT)
+            pause = SECONDS_BETWEEN_CPU_COUNTS
         if "limit-memory" in amounts:
-            room = amounts["limit-memory"] - self._memory([pid for pid in everyone if self._is_counted(pid)])
+            counted = [pid for pid in everyone if pid != self._context.first_process]
+            room = amounts["limit-memory"] - self._memory.bytes_used(counted, amounts["limit-memory"])
             if room < 0:
                 self._end("limit-memory", "memory")
             pause = min(pause, max(room / _BYTES_A_SECOND, _SHORTEST_PAUSE))
@@ -113,48 +122,8 @@ class Limits:
             self._end("limit-open-files", "open files")
         self._context.loop.later(pause, self._count)
 
-    def _is_counted(self, pid: int) -> bool:
-        return pid != self._context.first_process
-
-    def _cpu_seconds(self, pids: list[int], is_whole_tree: bool = True) -> float:
-        """The larger of two counts: one misses children that nobody waits for, the other those that die unseen."""
-        ticks = {}
-        with_children = 0
-        for pid in pids:
-            if fields := procfs.stat(pid):
-                user, system, children_user, children_system = map(int, fields[11:15])
-                ticks[pid, fields[19]] = user + system
-                with_children += user + system + children_user + children_system
-        if is_whole_tree:
-            for process in [process for process in self._ticks if process not in ticks]:
-                if procfs.stat(process[0])[19:20] != [process[1]]:
-                    self._ticks_of_the_dead += self._ticks.pop(process)
-        self._ticks |= ticks
-        reaped_by_us = sum(os.times()[2:4])
-        tick = 1 / os.sysconf("SC_CLK_TCK")
-        return max(with_children * tick + reaped_by_us, (sum(self._ticks.values()) + self._ticks_of_the_dead) * tick)
-
-    def _memory(self, pids: list[int]) -> int:
-        """Pages that only the end of the program would free. Those of mapped files on disk are not among them."""
-        shared = _size_of_tree(self._context.folder) if self._temp_is_memory else 0
-        threads = [_living_thread(pid) for pid in pids]
-        if self._largest_shared_mapping:
-            # One mapped page keeps a whole object alive, and /proc does not say how large that is.
-            lines = [line for thread in threads for line in procfs.read(f"/proc/{thread}/maps").splitlines()]
-            objects = {line.split()[4] for line in lines if line.endswith(b" /dev/zero (deleted)")}
-            shared += len(objects) * self._largest_shared_mapping
-        resident = [_kilobytes(f"/proc/{thread}/status", "RssAnon", "VmSwap", "VmPTE") for thread in threads]
-        if len(pids) > 1 and shared + 1024 * sum(resident) > self._amounts["limit-memory"]:
-            # Forked processes share pages. Dividing them is slow, so it waits until it matters.
-            resident = [
-                _kilobytes(f"/proc/{thread}/status", "VmPTE") + divided if divided else whole
-                for thread, whole in zip(threads, resident, strict=True)
-                for divided in [_kilobytes(f"/proc/{thread}/smaps_rollup", "Pss_Anon", "SwapPss")]
-            ]
-        return shared + 1024 * sum(resident)
-
     def _open_files(self) -> int:
-        return sum(len(procfs.entries(f"/proc/{_living_thread(pid)}/fd")) for pid in self._context.members())
+        return sum(len(procfs.entries(f"/proc/{living_thread(pid)}/fd")) for pid in self._context.members())
 
     def _admit_fork(self, thread: int) -> None:
         """A fork that was let through counts from that moment, not from when its child appears."""
@@ -201,35 +170,3 @@ class Limits:
         if self._context.records:
             self._context.records.add(self._context.program, "limit", key, "", denial)
         return denial
-
-
-def _living_thread(pid: int) -> int:
-    """Once a process's first thread has exited, /proc shows its memory and descriptors only under the others."""
-    if procfs.stat(pid)[:1] != [b"Z"]:
-        return pid
-    return next((int(name) for name in procfs.entries(f"/proc/{pid}/task") if int(name) != pid), pid)
-
-
-def _kilobytes(path: str, *names: str) -> int:
-    text = procfs.read(path)
-    try:
-        return sum(procfs.field(text, name) for name in names)
-    except ProcessLookupError:
-        return 0
-
-
-def _is_in_memory(folder: str) -> bool:
-    device = os.stat(folder).st_dev
-    number = b" %d:%d " % (os.major(device), os.minor(device))
-    return any(number in line and b" - tmpfs " in line for line in procfs.read("/proc/self/mountinfo").splitlines())
-
-
-def _size_of_tree(folder: str) -> int:
-    total = 0
-    for parent, _, names in os.walk(folder):
-        for name in names:
-            try:
-                total += os.lstat(f"{parent}/{name}").st_blocks * 512
-            except OSError:
-                continue
-    return total

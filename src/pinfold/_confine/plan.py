@@ -35,6 +35,8 @@ class Plan:
         self.scopes_signals = abi >= landlock.ABI_WITH_SCOPES
         self.learning = policy.learning
         self.limits = limits_of(policy)
+        # A set-user-ID file of root's would hand any local user all that the sandbox withholds.
+        self.refused_modes = stat.S_ISUID | stat.S_ISGID if os.geteuid() == 0 else 0
         self.rights: dict[str, int] = {}
         self.runs_programs = self.learning or any(grant.access == "exec" for grant in files.grants)
         # Landlock's rule on /proc/self covers the first process only. The others get theirs from the supervisor, or
@@ -58,6 +60,7 @@ class Plan:
             self.rights["/"] = landlock.READ | landlock.WRITE | landlock.EXECUTE
         if "limit-memory" in self.limits and "/dev/zero" in self.rights:
             self.rights["/dev/zero"] = landlock.READ  # Mapped for writing it is shared memory that nobody counts.
+            self.trapped_open_flags |= WRITING_FLAGS
 
     def landlock_allows(self, path: str, wanted: int) -> bool:
         granted = 0

@@ -42,7 +42,9 @@ class Records:
             who = os.fsdecode(procfs.read(f"/proc/{thread}/comm").strip())
         self._publish(_events.Event(action, target, who, denial, detail, "kernel"))
 
-    def close(self, complete: bool) -> None:
+    def close(self, complete: bool) -> bool:
+        """Whether all was written."""
+        is_written = True
         while self._read_reports():
             pass
         for observer in self._observers:
@@ -50,6 +52,8 @@ class Records:
                 observer.close(complete)
             except (SandBoxError, OSError) as error:
                 say(str(error))
+                is_written = False
+        return is_written
 
     def _read_reports(self) -> bool:
         try:

@@ -4,6 +4,7 @@ import _signal
 import _socket
 import gc
 import os
+import select
 import sys
 
 from pinfold._confine import folder, inside, preparation, providers, tree
@@ -200,6 +201,12 @@ class _Supervisor:
     def _await_listener(self) -> str:
         from pinfold._confine.supervised import Dispatcher
 
+        poll = select.poll()
+        poll.register(self._channel, select.POLLIN)
+        # If bubblewrap is killed early, its child waits for it for ever, with the channel open.
+        while not poll.poll(200):
+            if os.waitid(os.P_PID, self._child, os.WEXITED | os.WNOHANG | os.WNOWAIT) and not poll.poll(0):
+                raise SandBoxError("the sandbox's first process died")
         message, attached, _, _ = self._channel.recvmsg(4096, 1024, _socket.MSG_CMSG_CLOEXEC)
         if message == inside.LISTENER and attached:
             Dispatcher(self.context, int.from_bytes(attached[0][2][:4], "little")).admit_program()

@@ -76,7 +76,7 @@ class Entries:
 
     def _make_node(self, call: Call, place: Place, mode: int) -> None:
         self._check_new(call, place, self._files.deny_change(place.path))
-        if stat.S_IFMT(mode & 0xFFFF) in (stat.S_IFCHR, stat.S_IFBLK):
+        if stat.S_IFMT(mode & 0xFFFF) in (stat.S_IFCHR, stat.S_IFBLK) or mode & self._context.plan.refused_modes:
             raise fail(errno.EPERM)
         take_umask(call)
         _in_parent(place, lambda parent, name: os.mknod(name, mode & 0xFFFF, dir_fd=parent))

@@ -56,6 +56,8 @@ class Metadata:
     def _change(self, call: Call, target: bytes, values: tuple[int, ...]) -> None:
         name = call.name
         if "chmod" in name:
+            if values[0] & self._context.plan.refused_modes and not os.path.isdir(target):
+                raise fail(errno.EPERM)
             syscall("fchmodat", AT_FDCWD, target, values[0] & 0o7777)
         elif "chown" in name:
             syscall("fchownat", AT_FDCWD, target, values[0], values[1], 0)

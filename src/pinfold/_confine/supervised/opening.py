@@ -63,6 +63,8 @@ class Opening:
             self._record(call, place, flags)
         if is_writing and context.limits:
             context.limits.note_written(path)
+            if path == "/dev/zero" and flags & os.O_RDWR:
+                context.limits.admit_shared_zeros()
         if _truncates_unseen(flags):
             self._open(call, path, flags, mode)
         elif path == "/proc" or path.startswith("/proc/"):
