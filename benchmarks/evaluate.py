@@ -34,13 +34,20 @@ TARGETS = {"The same expression again, new values": 0.4, "A new expression": 6} 
 PYSANDBOXES_POLICY = """
 os-sandbox=subprocess
 python-import=*
-python-api=ALLOW:*
-expose-ro={root}
 eval-syntax=arith, compare, conditional, loop, assign, func, subscript
-eval-call=range, len
+eval-call=range, len, fib
 eval-attribute=split, lower, strip, get
 eval-max-call-depth=50
 eval-timeout=60s
+"""
+PYSANDBOXES_PROGRAM = """
+import json, sys, time, pysandboxes
+def timed(jobs):
+    start = time.perf_counter()
+    for source, names, mode in jobs:
+        pysandboxes.guarded_eval(source, names=names, mode=mode)
+    return time.perf_counter() - start
+print(json.dumps({work: min(map(timed, rounds)) for work, rounds in json.load(open(sys.argv[1])).items()}))
 """
 _serial = itertools.count()
 
@@ -90,16 +97,19 @@ def with_simpleeval() -> Iterator[Evaluate]:
     yield evaluate
 
 
-def _timed(work: str, evaluate: Evaluate) -> float:
+def _jobs(work: str) -> list[tuple[str, dict[str, Any], str]]:
     if work in PROGRAMS:
-        jobs, mode = [(PROGRAMS[work][1], {"text": TEXT} if "text" in PROGRAMS[work][1] else {})], "exec"
-    else:
-        fresh = work == "A new expression"
-        jobs = [(EXPRESSION.format(-next(_serial) if fresh else 0), {**NAMES, "quantity": n}) for n in range(300)]
-        mode = "eval"
+        source = PROGRAMS[work][1]
+        return [(source, {"text": TEXT} if "text" in source else {}, "exec")]
+    fresh = work == "A new expression"
+    return [(EXPRESSION.format(-next(_serial) if fresh else 0), {**NAMES, "quantity": n}, "eval") for n in range(300)]
+
+
+def _timed(work: str, evaluate: Evaluate) -> float:
+    jobs = _jobs(work)
     start = time.perf_counter()
-    for source, names in jobs:
-        evaluate(source, names, mode)
+    for job in jobs:
+        evaluate(*job)
     return time.perf_counter() - start
 
 
@@ -114,16 +124,19 @@ def ratios(evaluate: Evaluate, rounds: int = 25) -> dict[str, float]:
 
 
 def pysandboxes_ratios() -> dict[str, float]:
-    """Its `guarded_eval` takes its rules from its own launcher, which slows the baseline too: that is timed here."""
-    root = Path(__file__).resolve().parent.parent
-    code = "import json, pysandboxes, benchmarks.evaluate as e\n"
-    code += "run = lambda source, names, mode: pysandboxes.guarded_eval(source, names=names, mode=mode)\n"
-    code += "print(json.dumps({work: min(e._timed(work, run) for _ in range(3)) for work in e.TARGETS}))"
+    """Its `guarded_eval` takes its rules from its own launcher, so it runs in a child. The baseline is timed here."""
+    rounds = json.dumps({work: [_jobs(work) for _ in range(3)] for work in TARGETS})
     with tempfile.TemporaryDirectory() as folder:
-        Path(folder, ".py-sandboxes").write_text(PYSANDBOXES_POLICY.format(root=root) + f"expose-ro={folder}\n")
-        Path(folder, "main.py").write_text(f"import sys; sys.path.insert(0, {str(root)!r})\n{code}")
-        command = [sys.executable, "-m", "pysandboxes.python_sb", str(Path(folder, "main.py"))]
-        output = subprocess.run(command, cwd=folder, stdout=subprocess.PIPE, text=True, timeout=300, check=True).stdout
+        Path(folder, ".py-sandboxes").write_text(f"{PYSANDBOXES_POLICY}expose-ro={folder}\n")
+        Path(folder, "rounds.json").write_text(rounds)
+        Path(folder, "main.py").write_text(PYSANDBOXES_PROGRAM)
+        command = [
+            sys.executable,
+            "-m",
+            "pysandboxes.python_sb",
+            *(f"{folder}/{name}" for name in ("main.py", "rounds.json")),
+        ]
+        output = subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=300, check=True).stdout
     times = json.loads(output.splitlines()[-1])
     return {work: seconds / min(_timed(work, plain) for _ in range(15)) for work, seconds in times.items()}
 
