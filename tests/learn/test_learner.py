@@ -174,7 +174,8 @@ def test_a_policy_that_broke_during_the_run_is_left_alone_and_the_rules_are_prin
     learner = start()
     learner.observe(Event("import", "json"))
     Path("policy").write_text("half an edit")
-    learner.close(True)
+    with pytest.raises(SandBoxError, match="nothing was added"):
+        learner.close(True)
     assert Path("policy").read_text() == "half an edit"
     assert "python-import=json" in capsys.readouterr().err
 
@@ -185,6 +186,7 @@ def test_a_failed_write_loses_nothing(monkeypatch, capsys):
 
     Path("policy").write_text("# mine\n")
     monkeypatch.setattr(os, "fsync", full)
-    assert learned(Event("import", "json")) == []
+    with pytest.raises(SandBoxError, match="nothing was added"):
+        learned(Event("import", "json"))
     assert (os.listdir(), Path("policy").read_text()) == (["policy"], "# mine\n")
     assert "No space left on device; the run needed these rules" in capsys.readouterr().err

@@ -46,7 +46,7 @@ class Learner:
             lines = render(Needs(self._seen, self._empty, self._files), "", complete)
             _say(f"cannot update '{self._shown}': {getattr(error, 'strerror', error)}; the run needed these rules:")
             print(*lines, sep="\n", file=sys.stderr)
-            return
+            raise SandBoxError(f"nothing was added to {self._shown!r}") from None
         rules = [line for line in added if line and not line.startswith("#")]
         risky = sum("RISKY: " in line.rpartition("    # ")[2] for line in rules)
         if rules:
