@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from pinfold import Denial, Policy
+from pinfold import Denial, Policy, SandBoxError
 from pinfold._events import Event
 from pinfold._host import file_rules
 from pinfold._learn import Learner
