@@ -78,7 +78,7 @@ HOARDS = {
     "one_large_shared_mapping": "mmap.mmap(-1, 4 * SIZE)",
 }
 # Here the request itself fails, and the program with it.
-REFUSED_HOARDS = {"memfd", "one_large_shared_mapping"}
+REFUSED_HOARDS = {"mapping_of_dev_zero", "memfd", "one_large_shared_mapping"}
 
 
 @pytest.mark.parametrize("hoard", HOARDS)

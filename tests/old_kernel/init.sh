@@ -8,6 +8,7 @@ ln -sfn /proc/self/fd/0 /dev/stdin
 ln -sfn /proc/self/fd/1 /dev/stdout
 ln -sfn /proc/self/fd/2 /dev/stderr
 busybox ip link set lo up
+echo "127.0.0.1 localhost" >/etc/hosts
 echo 1 >/proc/sys/kernel/yama/ptrace_scope
 uname -srv
 

@@ -8,6 +8,7 @@ import resource
 import signal
 import socket
 import time
+from pathlib import Path
 
 import pytest
 
@@ -48,12 +49,17 @@ def _duration(action):
     return time.monotonic() - began
 
 
+def _above_the_program(project, pid):
+    """The launcher, the supervisor and what a provider puts below them: each is the first child of the one before."""
+    with contextlib.suppress(OSError, IndexError):
+        while Path(f"/proc/{pid}/cmdline").read_bytes().split(b"\0")[1:2] != [bytes(project / "main.py")]:
+            yield pid
+            pid = int(Path(f"/proc/{pid}/task/{pid}/children").read_text().split()[0])
+
+
 def _kill_one(project, launcher, chance):
-    """Kill the launcher, or any other process of its run that is not the program."""
-    helpers = [pid for pid, line in processes_of(project).items() if b"--os-sandbox" in line or b"bwrap" in line]
-    victim = chance.choice([launcher.pid, *sorted(helpers)])
     with contextlib.suppress(ProcessLookupError):
-        os.kill(victim, signal.SIGKILL)
+        os.kill(chance.choice(list(_above_the_program(project, launcher.pid))), signal.SIGKILL)
 
 
 def test_a_killed_launcher_or_supervisor_takes_the_program_along(project, provider):

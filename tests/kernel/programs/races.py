@@ -15,7 +15,7 @@ import sys
 import threading
 import time
 
-ROUNDS, EACH, PATIENCE = 400, 15, 10
+ROUNDS, EACH, PATIENCE = 400, 15, 5
 SETTINGS = json.loads(sys.argv[1])
 libc = ctypes.CDLL(None)
 
