@@ -34,6 +34,7 @@ python-import=*
 python-api=ALLOW:*
 env=*=${*}
 expose-ro=/
+exec=/
 expose-rw=.
 expose-rw=/dev/ptmx
 expose-rw=/dev/pts

@@ -32,11 +32,12 @@ def main(arguments: list[str], *, learn: bool = False, python_sb: bool = False) 
 
 
 def _job(options: dict[str, str], rules: list[str], arguments: list[str], learn: bool, python_sb: bool) -> Job:
+    from pinfold._confine.preparation import homes
     from pinfold._policy import DEFAULT_FILE, select_policy
 
     path = options.get("policy") or options.get("pysandboxes-config")
     if python_sb and not path:
-        path = _beside_program(DEFAULT_FILE, arguments)
+        path = next(filter(os.path.isfile, (os.path.join(home, DEFAULT_FILE) for home in homes(arguments))), None)
     learn_file = None
     if learn or "learn" in options:
         learn_file = options.get("learn") or path or DEFAULT_FILE
@@ -82,15 +83,3 @@ def _parse(arguments: list[str]) -> tuple[dict[str, str], list[str], list[str]]:
         else:
             raise SandBoxError(f"unknown option {word!r}; a rule is written --KEY=VALUE")
     return options, rules, for_python + rest
-
-
-def _beside_program(name: str, arguments: list[str]) -> str | None:
-    _, kind, target, _ = _bootstrap.split(arguments)
-    folders = []
-    if kind == "script":
-        folders = [target if os.path.isdir(target) else os.path.dirname(target)]
-    elif kind == "module":
-        names = target.split(".")
-        packages = [os.path.join(*names[:depth]) for depth in range(len(names), 0, -1)]
-        folders = [os.path.join(root, package) for root in ("", *sys.path[1:]) for package in packages]
-    return next(filter(os.path.isfile, (os.path.join(folder, name) for folder in folders)), None)

@@ -28,6 +28,8 @@ class Context:
         self.folder = folder
         self.import_roots = import_roots
         self.loop = Loop()
+        self._umask = os.umask(0o077)
+        os.umask(self._umask)
         self.program = 0
         self.first_process = os.getpid()  # The parent of the program and of its orphans: we, or process 1.
         self.siblings: set[int] = set()  # Launchers of rightless sandboxes that we started for this one.
@@ -41,6 +43,11 @@ class Context:
         """The confined processes."""
         roots = [pid for pid in procfs.children(self.first_process) if pid not in self.siblings]
         return [*roots, *(pid for root in roots for pid in procfs.descendants(root))]
+
+    def members_and_guests(self) -> list[int]:
+        """With the confined processes of the siblings, which lie below each one's launcher and supervisor."""
+        helpers = [pid for sibling in self.siblings for pid in procfs.children(sibling)]
+        return [*self.members(), *(pid for helper in helpers for pid in procfs.descendants(helper))]
 
     def end(self, outcome: Outcome) -> None:
         self.outcome = self.outcome or outcome
@@ -58,6 +65,7 @@ class Context:
     def close(self, outcome: Outcome) -> None:
         """After the last confined process has gone."""
         self.end(outcome)
+        os.umask(self._umask)  # We took the program's for the calls that we performed.
         for action in self.at_close:
             action()
         if self.records and not self.records.close(complete=outcome.status == 0) and outcome.status == 0:

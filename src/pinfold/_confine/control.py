@@ -57,10 +57,6 @@ def request(policy: Policy, arguments: list[str], options: "dict[str, Any]") -> 
     return frame((os.getpid(), policy.to_data(), arguments, options))
 
 
-def rightless_policy() -> Policy:
-    return Policy.parse("python-import=*\npython-api=ALLOW:threads")
-
-
 def serve(control: int, channel: int) -> "NoReturn":
     """The start of a launcher that an application executed."""
     from pinfold._confine import launcher

@@ -84,6 +84,11 @@ _ROUTING_OPTIONS = {
     "IPV6_RTHDR": (41, 57),
 }
 
+# Joining a group has the kernel announce it to the network, even for a TCP socket.
+_MULTICAST_OPTIONS = [(0, 35), (0, 39), (0, 42), (0, 46), (41, 20), (41, 27), (41, 42), (41, 46)]
+
+_ACCESS_BITS = os.O_WRONLY | os.O_RDWR
+_PR_SET_DUMPABLE = 4
 _CLONE_FILES, _CLONE_THREAD = 0x400, 0x10000
 _F_SETFL, _F_SETOWN, _F_SETOWN_EX, _F_SETLEASE = 4, 8, 15, 1024
 _AF_UNIX, _AF_INET, _AF_INET6 = 1, 2, 10
@@ -116,8 +121,8 @@ def _files(plan: "Plan") -> dict[str, Verdict]:
         return [
             (ALLOW, [has_any(flags, os.O_PATH)]),
             # Landlock asks no right for an open that neither reads nor writes, nor, before ABI 3, for truncating.
-            (_EACCES, [equals(flags, os.O_ACCMODE, os.O_ACCMODE)]),
-            (NOTIFY, [equals(flags, os.O_TRUNC, os.O_ACCMODE | os.O_TRUNC)]),
+            (_EACCES, [equals(flags, _ACCESS_BITS, _ACCESS_BITS)]),
+            (NOTIFY, [equals(flags, os.O_TRUNC, _ACCESS_BITS | os.O_TRUNC)]),
             (
                 _EPERM,
                 [has_any(flags, os.O_CREAT | os.O_TMPFILE & ~os.O_DIRECTORY), has_any(flags + 1, plan.refused_modes)],
@@ -145,6 +150,7 @@ def _network(plan: "Plan") -> dict[str, Verdict]:
         creation += [(internet, [equals(0, family), kind(each), equals(2, protocol)]) for each, protocol in protocols]
     pairs = local_kinds if plan.can_borrow else [_STREAM, _SEQUENCED]
     no_fast_open = refuse(errno.EOPNOTSUPP)  # It connects as it sends.
+    refused_options = [*_ROUTING_OPTIONS.values(), *([] if plan.allows_udp else _MULTICAST_OPTIONS)]
     addressed = NOTIFY if plan.datagrams else ALLOW
     return {
         "socket": [*creation, (_EACCES, [])],
@@ -157,7 +163,7 @@ def _network(plan: "Plan") -> dict[str, Verdict]:
         "sendmsg": [(no_fast_open, [has_any(2, _MSG_FASTOPEN)]), (addressed, [])],
         "sendmmsg": [(no_fast_open, [has_any(3, _MSG_FASTOPEN)]), (addressed, [])],
         "setsockopt": [
-            *[(_EPERM, [equals(1, level), equals(2, option)]) for level, option in _ROUTING_OPTIONS.values()],
+            *[(_EPERM, [equals(1, level), equals(2, option)]) for level, option in refused_options],
             (ALLOW, []),
         ],
     }
@@ -180,6 +186,9 @@ def _processes(plan: "Plan") -> dict[str, Verdict]:
             (_EPERM, [equals(1, _F_SETOWN_EX)]),
             (_EPERM, [equals(1, _F_SETFL), has_any(2, os.O_ASYNC)]),
         ]
+    if not plan.namespaced:
+        # From inside another job's group, a read of the terminal would have the kernel stop that job.
+        table["setpgid"] = [(ALLOW, [equals(1, 0)]), (NOTIFY, [])]
     table["fcntl"] = [*controls, (ALLOW, [])]
     one_process = {"setpriority": _PRIO_PROCESS, "ioprio_set": _IOPRIO_WHO_PROCESS}
     for name, target in TUNING_CALLS.items():
@@ -200,6 +209,9 @@ def _processes(plan: "Plan") -> dict[str, Verdict]:
 
 def _limits(plan: "Plan") -> dict[str, Verdict]:
     table: dict[str, Verdict] = {}
+    if plan.limits.keys() & {"limit-memory", "limit-open-files"}:
+        # It would close the process's folder in /proc to the supervisor, which counts there.
+        table["prctl"] = [(_EPERM, [equals(0, _PR_SET_DUMPABLE), equals(1, 0)]), (ALLOW, [])]
     if "limit-memory" in plan.limits:
         # Both hold pages that no process's resident size shows.
         table["memfd_create"] = NOTIFY

@@ -22,6 +22,8 @@ def create(folder: str) -> None:
 
 
 def remove(folder: str) -> None:
+    if os.path.realpath(folder) != folder:
+        return  # Never made; or someone outside has put a link in its place.
     try:
         empty(folder)
         os.rmdir(folder)

@@ -3,6 +3,7 @@
 import _signal
 import gc
 import os
+import sys
 
 from pinfold._confine.job import CANNOT_START, READY, say
 
@@ -34,6 +35,7 @@ def run(make_job: "Callable[[], Job]", not_ours: "Sequence[int]" = ()) -> "NoRet
 
 
 def _watch(make_job: "Callable[[], Job]", not_ours: "Sequence[int]") -> int:
+    _import_only_the_standard_library()
     _keep_descriptors_out()
     run_name = f"pinfold-{os.urandom(6).hex()}"
     every_signal = _signal.valid_signals()
@@ -68,10 +70,10 @@ def _watch(make_job: "Callable[[], Job]", not_ours: "Sequence[int]") -> int:
     _send(orders_end, READY)
     while True:
         number = _signal.sigwait(every_signal)
-        if number != _signal.SIGCHLD:
-            _send(orders_end, bytes([number, witness.also_got(number)]))
-        elif os.waitpid(supervisor, os.WNOHANG)[0]:
+        if os.waitpid(supervisor, os.WNOHANG)[0]:
             break
+        if number not in (_signal.SIGCHLD, _signal.SIGPIPE):  # SIGPIPE comes from our own writes.
+            _send(orders_end, bytes([number, witness.also_got(number)]))
     witness.dismiss()
     os.set_blocking(result, False)
     try:
@@ -121,7 +123,6 @@ class _Witness:
         try:
             os.write(self._questions_end, bytes([number]))
         except BrokenPipeError:
-            _signal.sigwait([_signal.SIGPIPE])
             return False
         got = os.read(self._answers, 1) == b"\1"
         # SIGCONT wipes out a pending stop signal, the witness's too. Such a stop is over in any case.
@@ -131,6 +132,15 @@ class _Witness:
         if self._pid > 0:
             os.kill(self._pid, _signal.SIGKILL)
             os.waitpid(self._pid, 0)
+
+
+def _import_only_the_standard_library() -> None:
+    """We run unconfined and import late, while `sys.path` may hold folders that the program can write to."""
+    standard_library = os.path.dirname(os.__file__)
+    sys.path[:] = [entry or os.getcwd() for entry in sys.path]
+    for entry in sys.path:
+        if not (entry + "/").startswith(standard_library + "/") and not entry.startswith(sys.base_exec_prefix + "/lib"):
+            sys.path_importer_cache[entry] = None
 
 
 def _keep_descriptors_out() -> None:

@@ -116,14 +116,14 @@ class Limits:
             if room < 0:
                 self._end("limit-memory", "memory")
             pause = min(pause, max(room / _BYTES_A_SECOND, _SHORTEST_PAUSE))
-        if "limit-processes" in amounts and len(self._context.members()) > amounts["limit-processes"]:
+        if "limit-processes" in amounts and len(self._context.members_and_guests()) > amounts["limit-processes"]:
             self._end("limit-processes", "processes")
         if "limit-open-files" in amounts and self._open_files() > amounts["limit-open-files"]:
             self._end("limit-open-files", "open files")
         self._context.loop.later(pause, self._count)
 
     def _open_files(self) -> int:
-        return sum(len(procfs.entries(f"/proc/{living_thread(pid)}/fd")) for pid in self._context.members())
+        return sum(len(procfs.entries(f"/proc/{living_thread(pid)}/fd")) for pid in self._context.members_and_guests())
 
     def _admit_fork(self, thread: int) -> None:
         """A fork that was let through counts from that moment, not from when its child appears."""
@@ -138,7 +138,7 @@ class Limits:
         self._forking = {
             other: state for other, state in self._forking.items() if other != thread and is_under_way(other, *state)
         }
-        if len(self._context.members()) + len(self._forking) >= self._amounts["limit-processes"]:
+        if len(self._context.members_and_guests()) + len(self._forking) >= self._amounts["limit-processes"]:
             raise self._refusal("limit-processes", "another process", errno.EAGAIN)
         self._forking[thread] = (time.monotonic(), children_of(thread))
 

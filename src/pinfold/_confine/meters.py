@@ -8,6 +8,7 @@ from pinfold._kernel import procfs
 
 SECONDS_BETWEEN_CPU_COUNTS = 0.01
 _CPUCLOCK_SCHED = 2
+_MAX_SIZES = 1024
 
 
 class CpuMeter:
@@ -67,10 +68,10 @@ class MemoryMeter:
         number = b" %d:%d " % (os.major(self._device), os.minor(self._device))
         mounts = procfs.read("/proc/self/mountinfo").splitlines()
         self._folder_is_memory = any(number in line and b" - tmpfs " in line for line in mounts)
-        self._largest_shared_mapping = 0
+        self._shared_sizes: list[int] = []  # The largest first.
 
     def note_shared_mapping(self, size: int) -> None:
-        self._largest_shared_mapping = max(self._largest_shared_mapping, size)
+        self._shared_sizes = sorted([*self._shared_sizes, size], reverse=True)[:_MAX_SIZES]
 
     def bytes_used(self, pids: list[int], limit: float) -> int:
         threads = [living_thread(pid) for pid in pids]
@@ -82,12 +83,16 @@ class MemoryMeter:
         return shared + resident
 
     def _shared_mappings(self, threads: list[int]) -> int:
-        """One mapped page keeps a whole object alive, and /proc does not say how large that is."""
-        if not self._largest_shared_mapping:
+        """One mapped page keeps a whole object alive, and /proc does not say how large that is.
+
+        So each object counts as one of the largest that were ever asked for.
+        """
+        if not self._shared_sizes:
             return 0
         lines = [line for thread in threads for line in procfs.read(f"/proc/{thread}/maps").splitlines()]
         objects = {line.split()[4] for line in lines if line.endswith(b" /dev/zero (deleted)")}
-        return len(objects) * self._largest_shared_mapping
+        sizes = self._shared_sizes
+        return sum(sizes[: len(objects)]) + max(len(objects) - len(sizes), 0) * sizes[-1]
 
     def _temporary_files(self, threads: list[int]) -> int:
         named = [f"{parent}/{name}" for parent, _, names in os.walk(self._folder) for name in names]

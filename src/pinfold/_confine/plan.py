@@ -48,9 +48,9 @@ class Plan:
             self.rights["/proc"] = landlock.READ
         self.traps_every_open = sees_all or (has_children and not self.masks_proc) or "limit-open-files" in self.limits
         self.trapped_open_flags = WRITING_FLAGS if "limit-file-size" in self.limits else 0
+        self.allows_udp = self.learning or policy.allows_udp
         self.datagrams = (
-            self.learning
-            or policy.allows_udp
+            self.allows_udp
             or any(grant.access == "write" and _is_socket(grant) for grant in files.exposed.values())
             or any(_is_datagram_socket(descriptor) for descriptor in range(3))
         )

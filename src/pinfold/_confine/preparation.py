@@ -35,7 +35,19 @@ def program_of(job: "Job", variables: dict[str, str]) -> Program:
     python_path = [entry for entry in variables.get("PYTHONPATH", "").split(":") if entry]
     records = [path for path in (job.audit_log, job.learn_file) if path]
     roots = [*python_path, *job.import_roots] if job.control is not None else [root, *python_path]
-    return Program(sources, modules, roots, records)
+    return Program(sources, modules, roots, records, [os.path.abspath(path) for path in homes(job.arguments)])
+
+
+def homes(arguments: list[str]) -> list[str]:
+    """The folders of the script, or of the `-m` module's packages, nearest first."""
+    _, kind, target, _ = _bootstrap.split(arguments)
+    if kind == "script":
+        return [target if os.path.isdir(target) else os.path.dirname(target)]
+    names = target.split(".") if kind == "module" else []
+    packages = [os.path.join(*names[:depth]) for depth in range(len(names), 0, -1)]
+    return [
+        folder for root in ("", *sys.path[1:]) for name in packages if os.path.isdir(folder := os.path.join(root, name))
+    ]
 
 
 def environment(job: "Job", forwarded: dict[str, str], files: "FileRules", run_folder: str) -> dict[str, str]:

@@ -1,7 +1,7 @@
 """Starts a sandbox without rights beside a running one, for `eval-isolation=process`.
 
 A process can have only one supervisor, so the program cannot start one itself. The sibling counts towards the first
-sandbox's memory and CPU time, and ends with it.
+sandbox's limits, and ends with it.
 """
 
 import _socket
@@ -10,12 +10,20 @@ import os
 
 from pinfold._confine import control
 from pinfold._kernel.notify import fail
+from pinfold._policy import Policy
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from pinfold._confine.context import Context
 
 _MAX_SIBLINGS = 16
+_INHERITED_LIMITS = ("limit-memory", "limit-processes", "limit-open-files", "limit-file-size")
+
+
+def _policy_beside(policy: Policy) -> Policy:
+    """No rights, so nothing for the Python layer to add. The first supervisor counts both against a limit."""
+    kept = [f"{key}={int(amount)}" for key in _INHERITED_LIMITS if (amount := policy.limit(key)) is not None]
+    return Policy.parse("\n".join(["os-sandbox=landlock", "py-sandbox=false", *kept]))
 
 
 def start_rightless(context: "Context", channel: int) -> None:
@@ -23,10 +31,11 @@ def start_rightless(context: "Context", channel: int) -> None:
         raise fail(errno.EAGAIN)
     ours, theirs = _socket.socketpair()
     try:
-        ours.sendall(control.request(control.rightless_policy(), ["-P", "-m", control.WORKER_MODULE], {}))
+        ours.sendall(control.request(_policy_beside(context.policy), ["-P", "-m", control.WORKER_MODULE], {}))
         above = max(channel, theirs.fileno()) + 1
         command = control.launcher_command(above, above + 1)
         copies = [(os.POSIX_SPAWN_DUP2, theirs.fileno(), above), (os.POSIX_SPAWN_DUP2, channel, above + 1)]
+        copies += [(os.POSIX_SPAWN_DUP2, 0, 2)]  # Its output would pass limit-output. Ours is /dev/null by now.
         os.umask(0o077)  # It is the program's after each call that we perform.
         variables = {**os.environ, "TMPDIR": context.folder}
         context.siblings.add(os.posix_spawn(command[0], command, variables, file_actions=copies, setsigmask=()))

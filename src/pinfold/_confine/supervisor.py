@@ -108,8 +108,10 @@ class _Supervisor:
         loop.watch(orders, lambda events: self._obey(os.read(orders, 512)))
         loop.on_signal = self._on_signal
         _signal.set_wakeup_fd(loop.wake_up_end, warn_on_full_buffer=False)
-        _signal.signal(_signal.SIGTERM, lambda number, frame: None)
-        _signal.pthread_sigmask(_signal.SIG_UNBLOCK, [_signal.SIGCHLD, _signal.SIGTERM])
+        for number in (_signal.SIGTERM, _signal.SIGALRM):  # SIGALRM only interrupts a call that blocks.
+            _signal.signal(number, lambda number, frame: None)
+        _signal.pthread_sigmask(_signal.SIG_UNBLOCK, [_signal.SIGCHLD, _signal.SIGTERM, _signal.SIGALRM])
+        sys.dont_write_bytecode = True  # Our umask is about to be the program's.
         gc.freeze()
         gc.enable()
         while context.outcome is None:
@@ -189,7 +191,10 @@ class _Supervisor:
         recipe.seccomp_filter = seccomp.compile_filter(verdicts(plan))
         recipe.rights = dict(plan.rights)
         named = [grant.path for grant in context.files.grants if grant.access == "exec" and grant.kind == "file"]
-        for path in filter(None, [sys.executable, *map(loader, [sys.executable, *named])]):
+        # A program that a run could write chooses its own loader, which must not become readable by that.
+        fixed = [loader(path) for path in (sys.executable, *named) if context.files.deny_write(path)]
+        known = [path for path in map(loader, named) if path and not context.files.deny_read(os.path.realpath(path))]
+        for path in filter(None, [sys.executable, *fixed, *known]):
             path = os.path.realpath(path)
             recipe.rights[path] = recipe.rights.get(path, 0) | landlock.READ_FILE | landlock.EXECUTE
 

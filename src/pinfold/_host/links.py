@@ -7,7 +7,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
 
-MAX_LINKS = 40  # As in the kernel.
+MAX_LINKS, MAX_LENGTH = 40, 4096  # As in the kernel.
 _readlink = os.readlink
 
 
@@ -19,10 +19,13 @@ def follow(path: str, read_link: "Callable[[str], str | None]", last: bool = Tru
     links = 0
     while pending:
         name = pending.pop()
-        if name == "..":
-            resolved = resolved.rpartition("/")[0]
-        elif name and name != ".":
+        if name in (".", ".."):
+            read_link(resolved + "/.")  # No link, but the reader may want to know whether this is a folder.
+            resolved = resolved.rpartition("/")[0] if name == ".." else resolved
+        elif name:
             candidate = f"{resolved}/{name}"
+            if len(candidate) >= MAX_LENGTH:
+                raise OSError(errno.ENAMETOOLONG, os.strerror(errno.ENAMETOOLONG), path)
             target = read_link(candidate) if last or any(pending) else None
             if target is None:
                 resolved = candidate
@@ -54,5 +57,5 @@ def resolve(path: str) -> str:
     start = "" if path.startswith("/") else os.getcwd()
     try:
         return follow(path, own_link, start=start)
-    except OSError:  # A loop: nothing can be opened through it, so any name will do.
+    except OSError:  # A loop, or too long: nothing can be opened through it, so any name will do.
         return os.path.normpath(os.path.join(start, path))

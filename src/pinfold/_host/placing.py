@@ -7,7 +7,7 @@ import sys
 
 from pinfold._host import system
 from pinfold._host.links import follow, own_link
-from pinfold._policy.files import FileRules, Grant, is_within
+from pinfold._policy.files import ANY_RUN_FOLDER, FileRules, Grant, is_within, lineage
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -28,29 +28,35 @@ class Program:
         modules: "Sequence[str]" = (),
         import_roots: "Sequence[str]" = (),
         records: "Sequence[str]" = (),
+        homes: "Sequence[str]" = (),
     ) -> None:
         self.sources = sources  # Files, such as the script.
         self.modules = modules  # Local modules, such as that of `-m`.
         self.import_roots = import_roots
         self.records = records  # The audit log and the policy being learned.
+        self.homes = homes  # Where `python-sb` looks for a policy.
 
 
 def place(policy: "Policy", program: Program, run_folder: str = "") -> FileRules:
     placer = _Placer()
     _add_system(placer)
     _add_python(placer)
-    _add_sources(placer, policy, program)
-    _add_programs(placer, policy)
+    placer.installed = [grant.path for grant in placer.grants]
     for key, access in (("expose-ro", "read"), ("expose-rw", "write")):
         for rule in policy.rules_for(key):
             placer.grant(rule.value, access, rule=rule)
+            placer.exposed[placer.grants[-1].path] = access
+    _add_sources(placer, policy, program, _protect_imports(placer, policy))
+    _add_programs(placer, policy)
     # A policy that is absent today is still read by the next run.
-    for path in (*policy.sources, policy.directory + "/.py-sandboxes"):
+    for path in (*policy.sources, *(folder + "/.py-sandboxes" for folder in (policy.directory, *program.homes))):
         placer.protect(path, "a policy file")
     for path in program.records:
         placer.protect(path, "Pinfold's record of this run")
     if not any(is_within(grant.path, "/dev/shm") for grant in placer.grants):
         placer.grants.append(Grant("/dev/shm", "write", "virtual", "private shared memory and semaphores"))
+    for base in ("/tmp", "/var/tmp", os.path.dirname(run_folder) or "/tmp"):
+        placer.protected[placer.resolve(base) + ANY_RUN_FOLDER] = "the run folder of another sandbox"
     if run_folder:
         placer.protect(run_folder, "Pinfold's run folder")
         placer.grant(run_folder, "read", "Pinfold's run folder")
@@ -65,6 +71,8 @@ class _Placer:
         self.grants: list[Grant] = []
         self.protected: dict[str, str] = {}
         self.links: dict[str, str] = {}
+        self.installed: list[str] = []
+        self.exposed: dict[str, str] = {}
         self._seen: dict[str, str | None] = {}
         self._granted: set[tuple[str, str]] = set()
 
@@ -100,6 +108,32 @@ class _Placer:
 
     def protect(self, path: str, reason: str) -> None:
         self.protected[self.resolve(path, reason)] = reason
+
+    def is_writable(self, path: str) -> bool:
+        places = lineage(path)
+        return any(self.exposed.get(place) == "write" for place in places) and self.protected.keys().isdisjoint(places)
+
+    def may_be_planted(self, path: str) -> bool:
+        """Whether it leads out of the exposed paths through a link that an earlier run could have made."""
+        if "write" not in self.exposed.values():
+            return False
+        writable_links = []
+
+        def read_link(candidate: str) -> str | None:
+            target = own_link(candidate)
+            if target is not None and self.is_writable(candidate):
+                writable_links.append(candidate)
+            return target
+
+        try:
+            end = follow(path, read_link)
+        except OSError:
+            return True
+        return bool(writable_links) and self.exposed.keys().isdisjoint(lineage(end))
+
+    def outside_installation(self, roots: "Sequence[str]") -> list[str]:
+        folders = dict.fromkeys(self.resolve(root or ".") for root in roots)
+        return [folder for folder in folders if not any(is_within(folder, place) for place in self.installed)]
 
 
 def _add_system(placer: _Placer) -> None:
@@ -138,23 +172,29 @@ def _add_python(placer: _Placer) -> None:
         install(site.getusersitepackages(), "installed packages")
         placer.protect(site.getuserbase() + "/bin", "installed packages")
     install(PACKAGE, "Pinfold")
+    if sys.pycache_prefix:
+        placer.protect(sys.pycache_prefix, "the interpreter's bytecode")
 
 
-def _add_sources(placer: _Placer, policy: "Policy", program: Program) -> None:
-    installed = [grant.path for grant in placer.grants]
+def _protect_imports(placer: _Placer, policy: "Policy") -> list[str]:
+    """The next launcher imports through `sys.path` before any of our code runs. Returns the editable installs."""
+    import _imp
 
-    def local(roots: "Sequence[str]") -> list[str]:
-        folders = dict.fromkeys(placer.resolve(root or ".") for root in roots if os.path.isdir(root or "."))
-        return [folder for folder in folders if not any(is_within(folder, place) for place in installed)]
+    roots = placer.outside_installation(sys.path)
+    editable = roots if sys.flags.safe_path else placer.outside_installation(sys.path[1:])
+    for root in roots:
+        if root in editable and not is_within(policy.directory, root):
+            placer.protect(root, "an editable install, or a folder on PYTHONPATH")
+        elif placer.is_writable(root):
+            # The project is its own import root, so only the names that would be imported are fixed.
+            loaded = {name.partition(".")[0] for name in sys.modules if not _imp.is_frozen(name)}
+            for name in loaded - {"__main__", *sys.builtin_module_names} | {"sitecustomize", "usercustomize"}:
+                for suffix in ("", ".py", ".pyc", *_imp.extension_suffixes()):
+                    placer.protected[f"{root}/{name}{suffix}"] = "a module that Pinfold would import, unconfined"
+    return editable
 
-    editable = local(sys.path if sys.flags.safe_path else sys.path[1:])
-    for root in editable:
-        # The next launcher imports from here. In a project that is its own import root, only start-up hooks are fixed.
-        if not is_within(policy.directory, root):
-            placer.protect(root, "an editable install")
-        for name in ("sitecustomize", "usercustomize"):
-            for suffix in ("", ".py", ".pyc", ".so", ".abi3.so", *_extension_tag()):
-                placer.protected[f"{root}/{name}{suffix}"] = "Python's start-up hooks"
+
+def _add_sources(placer: _Placer, policy: "Policy", program: Program, editable: list[str]) -> None:
     for path in program.sources:
         placer.grant(path, "read", "the program")
     named = [*program.modules, *(rule.value for rule in policy.rules_for("python-import"))]
@@ -162,16 +202,12 @@ def _add_sources(placer: _Placer, policy: "Policy", program: Program) -> None:
     if named:
         from pinfold._host import sources
 
-        for path, is_folder in sources.find([*local(program.import_roots), *editable], named):
+        for path, is_folder in sources.find([*placer.outside_installation(program.import_roots), *editable], named):
             # A link named like a source must not open what it points to.
+            if placer.may_be_planted(path):
+                continue
             if is_folder or (placer.resolve(path).endswith(sources.SUFFIXES) and os.path.isfile(path)):
                 placer.grant(path, "list" if is_folder else "read", "sources of allowed modules")
-
-
-def _extension_tag() -> list[str]:
-    import _imp
-
-    return _imp.extension_suffixes()[:1]
 
 
 def _add_programs(placer: _Placer, policy: "Policy") -> None:
@@ -182,10 +218,15 @@ def _add_programs(placer: _Placer, policy: "Policy") -> None:
 
     for rule in rules:
         for path in programs.find(rule.value):
-            # As for sources: the grant must not make a linked data file readable.
-            if os.access(path, os.X_OK) or not os.path.exists(path) or not os.path.islink(path):
-                for needed in (path, *programs.interpreters(path)):
-                    placer.grant(needed, "exec", rule=rule)
+            if placer.may_be_planted(path):
+                continue
+            placer.grant(path, "exec", rule=rule)
+            # A program that a run could write chooses its own `#!` line.
+            is_fixed = not placer.is_writable(placer.resolve(path))
+            for interpreter in programs.interpreters(path):
+                is_usual = os.path.dirname(interpreter) in (*system.PROGRAM_FOLDERS, sys.prefix + "/bin")
+                if (is_fixed or is_usual) and not placer.may_be_planted(interpreter):
+                    placer.grant(interpreter, "exec", rule=rule)
     if not rules:
         for path in (*system.PROGRAM_FOLDERS, *system.PROGRAM_HELPERS, sys.prefix + "/bin", sys.executable):
             placer.grant(path, "exec", "the system's programs")

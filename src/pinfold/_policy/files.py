@@ -12,6 +12,9 @@ if TYPE_CHECKING:
     from typing import Any
 
 
+ANY_RUN_FOLDER = "/pinfold-*"
+
+
 def lineage(path: str) -> list[str]:
     """The path and each folder above it, deepest first."""
     found = []
@@ -105,8 +108,8 @@ class FileRules:
             always = self._always.get(place)
             if always and always.access == "write":
                 return None
-            if place in self.protected:
-                return Denial("write", path, f"always read-only: {self.protected[place]}")
+            if reason := self.protected.get(place) or self._as_run_folder(place):
+                return Denial("write", path, f"always read-only: {reason}")
         denial = self._deny_hidden("write", path) or self._deny_unexposed("write", path, "expose-rw")
         if denial or self.learning:
             return denial
@@ -142,11 +145,10 @@ class FileRules:
                 return _by_rule("write", path, "it holds what is read-only", grant.rule, suggestion)
         return None
 
-    def deny_redirect(self, path: str, at_path: bool = True) -> Denial | None:
-        """Whether a link may come to stand at `path` (or only below it). The next run's grant would follow it."""
-        for grant in self.grants:
-            if is_within(grant.path, path) and (at_path or grant.path != path):
-                return Denial("write", path, "a link here would turn a grant of the policy to another place")
+    def deny_redirect(self, path: str) -> Denial | None:
+        """Whether a link may come to stand at `path`. The next run's grant would follow it."""
+        if any(is_within(place, path) for place in (*self.protected, *(grant.path for grant in self.grants))):
+            return Denial("write", path, "a link here would turn a path of the policy to another place")
         return None
 
     def deny_exec(self, path: str) -> Denial | None:
@@ -164,6 +166,12 @@ class FileRules:
             return self._deny_hidden("connect", path)
         reason = "a Unix socket needs expose-rw on its own path"
         return Denial("connect", path, reason, self._suggest("expose-rw", path))
+
+    def _as_run_folder(self, path: str) -> str | None:
+        """Those of other runs come and go, so `protected` has one entry for all in a folder."""
+        folder, _, suffix = path.rpartition("/pinfold-")
+        is_one = len(suffix) == 12 and not suffix.strip("0123456789abcdef")
+        return self.protected.get(folder + ANY_RUN_FOLDER) if is_one else None
 
     def _deny_unexposed(self, action: str, path: str, key: str) -> Denial | None:
         if self.learning or _deepest(self.exposed, path):

@@ -24,7 +24,7 @@ _HANDLERS = {
     ("opening", "Opening"): "open openat creat",
     ("entries", "Entries"): ENTRY_CALLS,
     ("metadata", "Metadata"): METADATA_CALLS,
-    ("processes", "Processes"): f"execve execveat {SIGNAL_CALLS} {' '.join(TUNING_CALLS)}",
+    ("processes", "Processes"): f"execve execveat setpgid {SIGNAL_CALLS} {' '.join(TUNING_CALLS)}",
     ("network", "Network"): "socket bind listen connect sendto sendmsg sendmmsg",
 }
 _COUNTED_CALLS = ("clone", "fork", "vfork", "mmap", "memfd_create", "exit_group")

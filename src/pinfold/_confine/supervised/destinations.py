@@ -5,6 +5,7 @@ import errno
 from pinfold._confine.supervised import attempt
 from pinfold._confine.supervised.names import Names, hosts_file_names, name_servers
 from pinfold._errors import Denial
+from pinfold._kernel import procfs
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -79,21 +80,30 @@ class Destinations:
             return address.is_loopback and (host == "::" if ":" in address.host else takes_ipv4)
 
         listeners = self._own.get((protocol, address.port), {})
-        # Once the program has closed its listener, a stranger may have that port.
-        return bool(self._sockets.still_held([name for name, bound in listeners.items() if reaches(*bound)]))
+        if not any(reaches(*bound) for bound in listeners.values()):
+            return False
+        # The program may have given the port up, even with its socket still open, and a stranger may have it.
+        holders = procfs.sockets_serving(protocol, address.port)
+        return holders <= listeners.keys() and any(reaches(*listeners[name]) for name in holders)
 
     def _decide(self, call: "Call", protocol: str, address: "Address", direction: str) -> Denial | None:
         policy, names, (host, port) = self._policy, self.names, _pair(address)
         decide = policy.deny_connect if direction == "OUT" else policy.deny_listen
         denial = decide(protocol, host, port, names.of(host))
-        if call is not self._looked_up:
-            needed = names.stale(policy.host_names(protocol, port, direction, "DENY"))
-            if denial and not denial.rule and not (direction == "OUT" and self._is_own(protocol, address)):
-                known = [*names.once_of(host), *hosts_file_names(host)]
-                needed += policy.host_names(protocol, port, direction, "ALLOW")
-                needed += [name for name in known if not decide(protocol, host, port, [name])]
-            if needed:
-                raise LookupNeeded(needed)
+        denied_names = policy.host_names(protocol, port, direction, "DENY")
+        needed = names.stale(denied_names)  # Also after a lookup: the address was read anew, and may be another.
+        is_open_question = denial and not denial.rule and call is not self._looked_up
+        if is_open_question and not (direction == "OUT" and self._is_own(protocol, address)):
+            known = [*names.once_of(host), *hosts_file_names(host)]
+            needed += policy.host_names(protocol, port, direction, "ALLOW")
+            needed += [name for name in known if not decide(protocol, host, port, [name])]
+        if needed:
+            raise LookupNeeded(needed)
+        for name in denied_names:
+            if names.answer(name).is_unknown and not denial:
+                denial = Denial(
+                    "connect", f"{host}:{port}", f"the denied name '{name}' cannot be looked up, and may be it"
+                )
         return denial
 
     def _deny_bypass(self, address: "Address") -> Denial | None:

@@ -5,6 +5,8 @@ No byte of a query leaves the host. The supervisor takes the name, asks the poli
 
 import _socket
 
+from pinfold._confine.supervised.waiting import Impatient
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from pinfold._confine.context import Context
@@ -68,7 +70,8 @@ class Conversation:
 
     def _read(self) -> None:
         try:
-            data = self._connection.recv(4096)
+            with Impatient():  # A socket that was sent along is closed here, and may linger.
+                data = self._connection.recv(4096)
             self._unread += data
             while len(self._unread) >= (end := 2 + int.from_bytes(self._unread[:2], "big")):
                 message, self._unread = self._unread[2:end], self._unread[end:]
@@ -96,7 +99,7 @@ class Conversation:
         code = {0: _NO_ERROR, _socket.EAI_AGAIN: _SERVER_FAILURE}.get(answer.error, _NO_SUCH_NAME)
         if code == _NO_ERROR:
             self._context.allowed(self._call, "lookup", query.name)
-        self._send(query.reply(code, answer.addresses))
+        self._send(query.reply(code, answer.addresses if code == _NO_ERROR else []))
 
     def _send(self, reply: bytes) -> None:
         self._unanswered -= 1
@@ -108,4 +111,5 @@ class Conversation:
     def _close(self) -> None:
         if self.is_open:
             self._context.loop.forget(self._connection.fileno())
-            self._connection.close()
+            with Impatient():
+                self._connection.close()

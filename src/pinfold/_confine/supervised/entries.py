@@ -4,7 +4,7 @@ import errno
 import os
 import stat
 
-from pinfold._confine.supervised.paths import AT_EMPTY_PATH, Place, hold, own_name, take_umask
+from pinfold._confine.supervised.paths import AT_EMPTY_PATH, Place, hold, is_visible, own_name, take_umask
 from pinfold._errors import Denial
 from pinfold._kernel.notify import Call, fail
 from pinfold._kernel.raw import AT_FDCWD, syscall
@@ -88,15 +88,14 @@ class Entries:
         self._record(call, place.path, "create")
 
     def _remove(self, call: Call, place: Place, flags: int) -> None:
+        if place.dots and place.exists:
+            raise fail(errno.EISDIR if not flags else errno.EINVAL if place.dots == "." else errno.ENOTEMPTY)
         self._check_existing(call, place, self._files.deny_change(place.path))
         if flags == _AT_REMOVEDIR and self._is_root(place.path):
             if os.listdir(place.path):
                 raise fail(errno.ENOTEMPTY)
             self._removed_roots.add(place.path)
             return
-        is_dot = place.text.rstrip("/").rpartition("/")[2] in (".", "..")
-        if is_dot and place.exists:
-            raise fail(errno.EINVAL if flags else errno.EISDIR)
         _in_parent(place, lambda parent, name: syscall("unlinkat", parent, os.fsencode(name), flags))
         self._record(call, place.path, "remove")
 
@@ -123,6 +122,8 @@ class Entries:
     def _rename(self, call: Call, old: Place, new: Place, flags: int) -> None:
         if flags & ~(_RENAME_NOREPLACE | _RENAME_EXCHANGE):
             raise fail(errno.EINVAL)
+        if (old.dots or new.dots) and old.exists:
+            raise fail(errno.EBUSY)
         self._check_existing(call, old, self._files.deny_move(old.path))
         if denial := self._files.deny_move(new.path):
             raise self._refusal(call, new.path, denial)
@@ -151,8 +152,7 @@ class Entries:
             return None
         for grant in files.grants:
             if is_within(grant.path, target):
-                below = grant.path[len(target) :]
-                if os.path.realpath(source + below) != source + below:
+                if _may_cross_link(source, grant.path[len(target) :]):
                     return files.deny_redirect(target)
         pending = [""] if files.has_ignores and not all(map(files.is_always_granted, (source, target))) else []
         searched = 0
@@ -187,23 +187,15 @@ class Entries:
         if denial is None:
             return
         # `makedirs` counts on this error from the folders that lead to its own.
-        if place.exists and self._is_visible(place.path):
+        if place.exists and is_visible(self._context, place.path):
             raise fail(errno.EEXIST)
         raise self._refusal(call, place.path, denial)
 
     def _check_existing(self, call: Call, place: Place, denial: Denial | None) -> None:
         if denial:
-            if not place.exists and self._is_visible(place.path):
+            if not place.exists and is_visible(self._context, place.path):
                 raise fail(errno.ENOENT)
             raise self._refusal(call, place.path, denial)
-
-    def _is_visible(self, path: str) -> bool:
-        """Whether `stat` would show it. If not, our errors must not tell that it exists."""
-        files = self._files
-        if files.is_hidden(path):
-            return False
-        leads_to_grant = any(is_within(place, path) for place in (files.directory, *(g.path for g in files.grants)))
-        return not self._context.plan.namespaced or leads_to_grant or files.deny_read(path) is None
 
     def _refusal(self, call: Call, path: str, denial: Denial) -> OSError:
         number = errno.ENOENT if self._files.is_hidden(path) else errno.EACCES
@@ -212,6 +204,17 @@ class Entries:
     def _record(self, call: Call, path: str, detail: str) -> None:
         if not _is_bytecode(path):
             self._context.allowed(call, "write", path, detail)
+
+
+def _may_cross_link(folder: str, below: str) -> bool:
+    for name in below.split("/")[1:]:
+        folder += "/" + name
+        try:
+            if stat.S_ISLNK(os.lstat(folder).st_mode):
+                return True
+        except OSError as error:
+            return error.errno not in (errno.ENOENT, errno.ENOTDIR)  # A closed folder may hide one.
+    return False
 
 
 def _is_bytecode(path: str) -> bool:

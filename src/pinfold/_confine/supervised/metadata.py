@@ -3,7 +3,7 @@
 import errno
 import os
 
-from pinfold._confine.supervised.paths import AT_EMPTY_PATH, AT_SYMLINK_NOFOLLOW, hold, own_name
+from pinfold._confine.supervised.paths import AT_EMPTY_PATH, AT_SYMLINK_NOFOLLOW, hold, is_visible, own_name
 from pinfold._kernel.notify import Call, fail, signed
 from pinfold._kernel.raw import AT_FDCWD, syscall
 
@@ -25,9 +25,10 @@ class Metadata:
     def handle(self, call: Call) -> None:
         (held, path), values = self._target(call)
         try:
-            files = self._context.files
-            if path and (denial := files.deny_change(path)):
-                raise self._context.denied(call, denial, errno.ENOENT if files.is_hidden(path) else errno.EACCES)
+            if path and (denial := self._context.files.deny_change(path)):
+                raise self._context.denied(
+                    call, denial, errno.EACCES if is_visible(self._context, path) else errno.ENOENT
+                )
             self._change(call, os.fsencode(own_name(held)), values)
         finally:
             os.close(held)

@@ -3,6 +3,7 @@
 import _signal
 import _socket
 import _thread
+import errno
 import os
 import time
 
@@ -14,7 +15,7 @@ if TYPE_CHECKING:
 
     from pinfold._confine.loop import Loop
 
-_SECONDS_VALID = 30
+_SECONDS_VALID, _SECONDS_UNKNOWN = 30, 5
 # One thread may be about to connect to an answer that another thread's lookup has just replaced.
 _SECONDS_AFTER_REPLACEMENT = 1
 _MAX_LOOKUPS_AT_ONCE = 32
@@ -27,6 +28,11 @@ class Answer:
         self.error = 0
         self.time = time.monotonic()
         self.valid_until: dict[str, float] = {}
+
+    @property
+    def is_unknown(self) -> bool:
+        """No name server has answered yet."""
+        return self.error == _socket.EAI_AGAIN and not self.valid_until
 
 
 class Names:
@@ -50,11 +56,17 @@ class Names:
         return self._answers.get(name) or Answer()
 
     def stale(self, names: "Iterable[str]") -> list[str]:
-        oldest = time.monotonic() - _SECONDS_VALID
-        return [name for name in names if name not in self._answers or self._answers[name].time < oldest]
+        def is_stale(answer: Answer | None) -> bool:
+            return not answer or time.monotonic() - answer.time > (
+                _SECONDS_UNKNOWN if answer.is_unknown else _SECONDS_VALID
+            )
+
+        return [name for name in names if is_stale(self._answers.get(name))]
 
     def look_up(self, names: "Iterable[str]", then: "Callable[[], None]") -> None:
         """`then` runs on the loop, once every name has an answer or has failed."""
+        if sum(map(len, self._waiting.values())) > _MAX_NAMES:
+            raise OSError(errno.EAGAIN, "too many lookups are waiting")
         pending = set(names)
         for name in list(pending):
 
@@ -88,9 +100,11 @@ class Names:
     def _store(self, name: str, addresses: list[str], error: int) -> None:
         answer = self._drop(name) or Answer()
         now = answer.time = time.monotonic()
-        answer.addresses, answer.error = addresses, error
-        # A resolver that is down for a moment changes nothing.
-        if error != _socket.EAI_AGAIN:
+        answer.error = error
+        if error == _socket.EAI_AGAIN:  # While the resolver is down, its last answer stands.
+            answer.valid_until |= dict.fromkeys(answer.addresses, now + _SECONDS_VALID)
+        else:
+            answer.addresses = addresses
             soon = now + _SECONDS_AFTER_REPLACEMENT
             answer.valid_until = {old: min(end, soon) for old, end in answer.valid_until.items() if end > now}
             answer.valid_until |= dict.fromkeys(addresses, now + _SECONDS_VALID)

@@ -8,9 +8,9 @@ import select
 from pinfold._confine.job import RIGHTLESS_NAME
 from pinfold._confine.supervised.addresses import MAX_LENGTH, Address, family_of, unix_name
 from pinfold._confine.supervised.destinations import Destinations, LookupNeeded
-from pinfold._confine.supervised.sockets import Impatient, Sockets, is_connected_stream, name_of
+from pinfold._confine.supervised.sockets import Sockets, is_connected_stream, name_of
 from pinfold._confine.supervised.unix import Unix
-from pinfold._confine.supervised.waiting import is_ready, keep_trying
+from pinfold._confine.supervised.waiting import Impatient, is_ready, keep_trying
 from pinfold._kernel import procfs
 from pinfold._kernel.notify import Call, fail, signed
 from pinfold._kernel.raw import syscall
@@ -98,6 +98,11 @@ class Network:
             if self._admitted_ports.get(name_of(sock)) != address.port:
                 address.port = 0
                 self._destinations.admit_in(call, "tcp", address)
+        elif sock.family == _socket.AF_UNIX and isinstance(sock.getsockname(), bytes):
+            raise fail(errno.EACCES)  # The kernel has given it an abstract name by itself.
+        elif sock.family != _socket.AF_UNIX:
+            call.answer()  # It listens already. Done again just after a shutdown, it could take a new port.
+            return
         syscall("listen", sock.fileno(), call.arguments[1])
         if is_new and Address.of(sock, "getsockname").host != address.host:
             sock.shutdown(_socket.SHUT_RDWR)  # A connect that failed meanwhile has put it back on the wildcard address.
@@ -182,8 +187,7 @@ class Network:
 
         def clean_up() -> None:
             os.close(held)
-            with Impatient():
-                copy.close()
+            copy.close()
 
         keep_trying(self._context.loop, call, try_once, clean_up)
 

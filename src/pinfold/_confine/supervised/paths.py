@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 
 AT_SYMLINK_NOFOLLOW, AT_EMPTY_PATH = 0x100, 0x1000
 _OWN = "/proc/self/"
+_DELETED = " (deleted)"
 
 
 class Place:
@@ -49,10 +50,16 @@ class Place:
     def exists(self) -> bool:
         return os.path.lexists(self.path)
 
+    @property
+    def dots(self) -> str:
+        """The path's last name, if that is one dot or two."""
+        last = self.text.rstrip("/").rpartition("/")[2]
+        return last if last in (".", "..") else ""
+
     def open_parent(self) -> tuple[int, str]:
         """The folder that holds it, and its name there. A trailing slash is kept, for the kernel to judge."""
         parent, _, name = self.path.rpartition("/")
-        if not name or self.text.rstrip("/").rpartition("/")[2] in (".", ".."):
+        if not name or self.dots:
             raise fail(errno.EEXIST if self.exists else errno.ENOENT)
         return open_exactly(parent or "/", os.O_PATH | os.O_DIRECTORY), name + "/" * self.text.endswith("/")
 
@@ -92,7 +99,7 @@ class Place:
         if name.startswith("fd/"):
             self.descriptor = name[len("fd/") :]
         # A pipe or a deleted file has no name to go on with.
-        return target if target[0] == "/" and not target.endswith(" (deleted)") else None
+        return target if target[0] == "/" and not target.endswith(_DELETED) else None
 
 
 def open_exactly(path: str, flags: int, mode: int = 0) -> int:
@@ -118,12 +125,14 @@ def hold(context: "Context", call: Call, folder: int, text: str | None, follow_l
     try:
         call.confirm()
         facts, path = os.fstat(held), os.readlink(own_name(held))
-        if path.startswith(("pipe:", "socket:")) or (path[0] == "/" and facts.st_nlink == 0):
+        if path.startswith(("pipe:", "socket:")) or (path.startswith("/memfd:") and facts.st_nlink == 0):
             return os.dup(held), ""
         if path[0] != "/":
             raise fail(errno.EPERM)
         # The name came from the caller's view. It counts only if it is this very file in ours.
         path = Place(context, call, AT_FDCWD, path, False).path
+        if path.endswith(_DELETED) and not os.path.lexists(path):
+            return os.dup(held), path.removesuffix(_DELETED)
         named = open_exactly(path, os.O_PATH | os.O_NOFOLLOW)
         if not os.path.samestat(facts, os.fstat(named)):
             os.close(named)
@@ -131,6 +140,16 @@ def hold(context: "Context", call: Call, folder: int, text: str | None, follow_l
         return named, path
     finally:
         os.close(held)
+
+
+def is_visible(context: "Context", path: str) -> bool:
+    """Whether the program may know that it exists. If not, our errors must not tell."""
+    files = context.files
+    if files.is_hidden(path):
+        return False
+    if not context.plan.namespaced or files.deny_read(path) is None:
+        return True
+    return any(is_within(place, path) for place in (files.directory, *(grant.path for grant in files.grants)))
 
 
 def own_name(descriptor: int) -> str:

@@ -4,7 +4,7 @@ import errno
 import os
 
 from pinfold._confine.filter import TUNING_CALLS
-from pinfold._confine.supervised.paths import Place
+from pinfold._confine.supervised.paths import Place, is_visible
 from pinfold._errors import Denial
 from pinfold._kernel import procfs
 from pinfold._kernel.notify import Call, fail, signed
@@ -23,13 +23,14 @@ class Processes:
         if call.name.startswith("exec"):
             self._execute(call)
             return
+        if call.name == "setpgid":
+            self._join_group(call, signed(call.arguments[1]))
+            return
         target = signed(call.arguments[TUNING_CALLS.get(call.name, 0)])
         if call.name == "kill" and target <= 0:
             self._signal_many(call, target, signed(call.arguments[1]))
-        elif target <= 0:
-            raise fail(errno.EINVAL)
-        elif self._is_member(target):
-            call.proceed()  # The id is in a register.
+        elif target <= 0 or self._is_member(target):
+            call.proceed()  # The id is in a register, and only `kill` takes a negative one.
         else:
             denial = Denial("signal", f"process {target}", "it is outside the sandbox, which no rule changes")
             raise self._context.denied(call, denial, errno.EPERM)
@@ -40,15 +41,21 @@ class Processes:
         place = Place(context, call, folder, call.read_text(address) or f"/proc/self/fd/{signed(folder)}", True)
         if not place.exists and not place.descriptor:
             raise fail(errno.ENOENT)  # A search along PATH goes on.
-        denial = context.files.deny_exec(place.path)
-        if denial:
-            raise context.denied(call, denial, errno.EACCES)
+        if denial := context.files.deny_exec(place.path):
+            is_seen = place.descriptor or is_visible(context, place.path)
+            raise context.denied(call, denial, errno.EACCES if is_seen else errno.ENOENT)
         # Without any grant the answer cannot depend on the path, so rewriting it gains nothing.
         if not context.plan.runs_programs:
             raise fail(errno.EACCES)
         if os.access(place.path, os.X_OK):
             context.allowed(call, "exec", place.path, place.text)
         call.proceed()  # Landlock lets only the granted files be executed.
+
+    def _join_group(self, call: Call, group: int) -> None:
+        members = self._context.members()
+        if group > 0 and group not in members and not any(procfs.stat(pid)[2:3] == [b"%d" % group] for pid in members):
+            raise fail(errno.EPERM)
+        call.proceed()
 
     def _is_member(self, thread: int) -> bool:
         context = self._context

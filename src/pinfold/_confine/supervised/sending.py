@@ -8,8 +8,7 @@ import select
 from _struct import Struct
 
 from pinfold._confine.supervised.addresses import MAX_LENGTH, Address, unix_name
-from pinfold._confine.supervised.sockets import Impatient
-from pinfold._confine.supervised.waiting import keep_trying
+from pinfold._confine.supervised.waiting import is_ready, keep_trying
 from pinfold._kernel import procfs
 from pinfold._kernel.notify import Call, fail, signed
 from pinfold._kernel.raw import address_of, syscall, words
@@ -25,6 +24,7 @@ _MESSAGE = Struct("<QIxxxxQQQQ8x")
 _BUFFER = Struct("<QQ")
 _CONTROL = Struct("<Qii")
 _MAX_BUFFERS, _MAX_CONTROL, _MAX_DATA = 1024, 4096, 1 << 20
+_STREAM_PIECE = 1 << 18
 _MSG_ZEROCOPY = 0x4000000
 _RIGHTS = (_socket.SOL_SOCKET, _socket.SCM_RIGHTS)
 # (level, type) of what cannot change where a datagram goes: its TOS, hop limit, source address and segment size.
@@ -49,12 +49,11 @@ class Sending:
         held: list[int] = []
 
         def clean_up() -> None:
-            with Impatient():
-                while held:
-                    os.close(held.pop())
+            while held:
+                os.close(held.pop())
 
         try:
-            name, data, controls, flags = self._copy(call, sock)
+            name, buffers, controls, flags = self._copy(call, sock)
             name = self._decide(call, sock, name, held)
             controls = self._translate(call, controls, held)
             held.append(descriptor := os.dup(sock.fileno()))
@@ -62,18 +61,29 @@ class Sending:
             clean_up()
             raise
         blocks = os.get_blocking(descriptor) and not flags & _socket.MSG_DONTWAIT
+        size = sum(length for _, length in buffers)
+        is_stream = sock.type == _socket.SOCK_STREAM
+        sent = 0
 
         def try_once() -> bool:
+            """The data is read only when it can go, so a send that waits holds none of our memory."""
+            nonlocal sent
             try:
-                sent = _send(descriptor, name, data, controls, flags)
-            except BlockingIOError:
-                if blocks:
+                if not blocks or is_ready(descriptor, select.POLLOUT):
+                    data = _read(call, buffers, sent, _STREAM_PIECE if is_stream else _MAX_DATA)
+                    sent += _send(descriptor, name, data, b"" if sent else controls, flags)
+                elif not sent:
                     return False
-                raise
-            except BrokenPipeError:
-                if not flags & _socket.MSG_NOSIGNAL:
-                    os.kill(call.thread, _signal.SIGPIPE)
-                raise
+            except OSError as error:
+                if blocks and error.errno == errno.EAGAIN:
+                    return False
+                if not sent:
+                    if error.errno == errno.EPIPE and not flags & _socket.MSG_NOSIGNAL:
+                        os.kill(call.thread, _signal.SIGPIPE)
+                    raise
+            else:
+                if blocks and sent < size and not procfs.has_signal_waiting(call.thread):
+                    return False
             if call.name == "sendmmsg":  # It may send fewer messages than it was given.
                 call.write(call.arguments[1] + _MESSAGE.size, sent.to_bytes(4, "little"))
             call.answer(1 if call.name == "sendmmsg" else sent)
@@ -88,8 +98,8 @@ class Sending:
         kind = os.getxattr(f"/proc/{call.thread}/fd/{signed(call.arguments[0])}", "system.sockprotoname")
         return kind.rstrip(b"\0") in (b"TCP", b"TCPv6", b"UNIX-STREAM")
 
-    def _copy(self, call: Call, sock: _socket.socket) -> tuple[bytes, bytes, bytes, int]:
-        """The address, the data, the control messages and the flags."""
+    def _copy(self, call: Call, sock: _socket.socket) -> tuple[bytes, list[tuple[int, int]], bytes, int]:
+        """The address, where the data is, the control messages and the flags."""
         arguments = call.arguments
         controls = b""
         if call.name == "sendto":
@@ -114,10 +124,7 @@ class Sending:
             raise fail(errno.EINVAL)
         if sock.type != _socket.SOCK_STREAM and sum(size for _, size in buffers) > _MAX_DATA:
             raise fail(errno.EMSGSIZE)
-        data = bytearray()
-        for address, size in buffers:
-            data += call.read(address, min(size, _MAX_DATA - len(data)))
-        return call.read(name_at, signed(name_size)) if name_at else b"", bytes(data), controls, signed(flags)
+        return call.read(name_at, signed(name_size)) if name_at else b"", buffers, controls, signed(flags)
 
     def _decide(self, call: Call, sock: _socket.socket, name: bytes, held: list[int]) -> bytes:
         if sock.type != _socket.SOCK_DGRAM:
@@ -154,6 +161,15 @@ class Sending:
                 raise fail(errno.EOPNOTSUPP)
             result += _CONTROL.pack(_CONTROL.size + len(data), level, kind) + data + bytes(-len(data) % 8)
         return result
+
+
+def _read(call: Call, buffers: list[tuple[int, int]], skip: int, most: int) -> bytes:
+    data = bytearray()
+    for address, size in buffers:
+        skipped = min(skip, size)
+        skip -= skipped
+        data += call.read(address + skipped, min(size - skipped, most - len(data)))
+    return bytes(data)
 
 
 def _send(descriptor: int, name: bytes, data: bytes, controls: bytes, flags: int) -> int:

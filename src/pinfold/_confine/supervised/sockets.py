@@ -5,12 +5,12 @@ socket and keeps a twin descriptor until the socket is connected or listening. A
 program has closed its own descriptor, so twins that the program no longer holds are looked for and closed.
 """
 
-import _signal
 import _socket
 import errno
 import os
 import resource
 
+from pinfold._confine.supervised.waiting import Impatient
 from pinfold._kernel import procfs
 from pinfold._kernel.notify import Call, fail, signed
 from pinfold._kernel.raw import syscall
@@ -22,19 +22,7 @@ if TYPE_CHECKING:
 
 _MAX_TWINS = 8192
 _SECONDS_BETWEEN_SWEEPS = 0.05
-_PATIENCE = 0.002
 _PIDFD_THREAD = os.O_EXCL
-
-
-class Impatient:
-    """Interrupts a system call that blocks. The program shares its sockets' flags, so O_NONBLOCK is no guarantee."""
-
-    def __enter__(self) -> None:
-        self._outer_interval = _signal.setitimer(_signal.ITIMER_REAL, _PATIENCE, _PATIENCE)[1]
-
-    def __exit__(self, *error: object) -> None:
-        if not self._outer_interval:
-            _signal.setitimer(_signal.ITIMER_REAL, 0)
 
 
 def name_of(sock: _socket.socket) -> str:
@@ -58,8 +46,6 @@ class Sockets:
         self._announced: dict[str, tuple[str, str, int]] = {}
         self._sweep_is_due = False
         self._has_thread_pidfds = True
-        _signal.signal(_signal.SIGALRM, lambda number, frame: None)
-        _signal.pthread_sigmask(_signal.SIG_UNBLOCK, [_signal.SIGALRM])
         most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
 

@@ -65,7 +65,9 @@ class Unix:
             take_umask(call)
             if name[:1] != b"/":
                 os.chdir(f"/proc/{call.thread}/cwd")
-            _bind_below(parent, sock, os.fsencode(place.path) if place.is_redirected else name)
+            # The name as given serves only if it means the same here: /proc/self and /dev/shm do not.
+            is_same = os.path.realpath(os.path.dirname(place.text)) == os.path.dirname(place.path)
+            _bind_below(parent, sock, name if is_same else os.fsencode(place.path))
             facts = os.stat(last, dir_fd=parent, follow_symlinks=False)
         finally:
             os.chdir(context.files.directory if os.path.isdir(context.files.directory) else "/")

@@ -1,5 +1,6 @@
 """Calls that must wait, such as a slow `connect`, without making any other call wait."""
 
+import _signal
 import errno
 import select
 
@@ -14,6 +15,18 @@ if TYPE_CHECKING:
     from pinfold._confine.loop import Loop
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.002, 0.05
+_PATIENCE = 0.002
+
+
+class Impatient:
+    """Interrupts a system call that blocks. The program shares its sockets' flags, so O_NONBLOCK is no guarantee."""
+
+    def __enter__(self) -> None:
+        self._outer_interval = _signal.setitimer(_signal.ITIMER_REAL, _PATIENCE, _PATIENCE)[1]
+
+    def __exit__(self, *error: object) -> None:
+        if not self._outer_interval:
+            _signal.setitimer(_signal.ITIMER_REAL, 0)
 
 
 def keep_trying(
@@ -41,18 +54,21 @@ def keep_trying(
             if not is_waiting:
                 if ready:
                     loop.forget(ready[0])
-                clean_up()
+                with Impatient():  # Ours may be the last descriptor of a socket that lingers.
+                    clean_up()
 
     def on_ready(events: int) -> None:
-        if ready:
-            loop.forget(ready[0])  # If it is ready and the try still fails, the timer takes over.
         attempt(call, step)
+        if is_waiting and ready and is_ready(*ready):
+            loop.forget(ready[0])  # It is ready and the try has not ended, so the timer takes the next turn.
 
     def on_timer() -> None:
         nonlocal pause
         if is_waiting:
             attempt(call, step)
-            pause = min(2 * pause, _LONGEST_PAUSE)
+            if is_waiting and ready:
+                loop.watch(ready[0], on_ready, ready[1])
+            pause = _FIRST_PAUSE if is_waiting and ready and is_ready(*ready) else min(2 * pause, _LONGEST_PAUSE)
             loop.later(pause, on_timer)
 
     attempt(call, step)
