@@ -7,6 +7,7 @@ import sys
 import tempfile
 import threading
 import time
+from importlib.util import find_spec
 from pathlib import Path
 
 from benchmarks.table import Row, show
@@ -54,19 +55,25 @@ def _peers(folder: Path) -> dict[str, list[str]]:
     if shutil.which("bwrap"):
         binds = [word for path in (*SYSTEM_FOLDERS, str(folder)) for word in ("--ro-bind", path, path)]
         peers["bubblewrap"] = ["bwrap", "--unshare-all", *binds, "--dev", "/dev", "--proc", "/proc", sys.executable]
-    tools = Path(sys.executable).parent
-    if (tools / "sandlock").exists():
-        reads = [word for path in (*SYSTEM_FOLDERS, str(folder)) for word in ("-r", path)]
-        peers["sandlock"] = [str(tools / "sandlock"), "run", *reads, "--", sys.executable]
+    if find_spec("sandlock"):  # It has no command, so a Python starts it, as one starts Pinfold.
+        box = f"sandlock.Sandbox(fs_readable={[*SYSTEM_FOLDERS, str(folder), '/dev']!r})"
+        code = f"import sandlock, sys; sys.exit(not {box}.run([sys.executable, *sys.argv[1:]]).success)"
+        peers["sandlock"] = [sys.executable, "-c", code]
+    if find_spec("pysandboxes"):  # Its command has the same name as one of ours.
+        (folder / "peer.policy").write_text("os-sandbox=landlock\npython-import=*\nexpose-ro=.\n")
+        code = "import sys, pysandboxes.python_sb as command; sys.exit(command.main())"
+        peers["pysandboxes"] = [sys.executable, "-c", code, "--pysandboxes-config=./peer.policy"]
     return peers
 
 
 def start_up(folder: Path) -> list[Row]:
     commands = {"python": [sys.executable], **{name: confined(f"os-sandbox={name}") for name in PROVIDERS}}
-    commands |= _peers(folder)
     times = medians({name: [*command, "empty.py"] for name, command in commands.items()}, folder, 60)
     ratios = {name: seconds / times["python"] for name, seconds in times.items()}
-    peers = {name: ratio for name, ratio in ratios.items() if name not in ("python", *PROVIDERS)}
+    peers = {}
+    for name, command in _peers(folder).items():
+        pair = medians({"python": [sys.executable, "empty.py"], name: [*command, "empty.py"]}, folder, 7)
+        peers[name] = pair[name] / pair["python"]
     return [Row(f"Start of an empty script, {name}", {"pinfold": ratios[name], **peers}, 4) for name in PROVIDERS]
 
 
