@@ -62,3 +62,30 @@ def test_an_interpreter_that_cannot_join_runs_nothing(project):
 
     result = project.python("-c", "print('ran')", env={"PYTHONPATH": BOOT_DIRECTORY, "PINFOLD_SESSION": "absent"})
     assert (result.returncode, result.stdout) == (125, "") and "cannot guard" in result.stderr
+
+
+@pytest.mark.parametrize("options", ["-I", "-Ix"])
+@pytest.mark.parametrize(
+    "source",
+    [b"x = '\0'", b"\x89", b"# \xff\nprint(1)", b"# coding: latin-1\nprint(ord('\xe9'))\n1 / 0", b"print(__file__)"],
+    ids=["NUL", "not UTF-8", "not UTF-8 in a comment", "declared encoding", "plain"],
+)
+def test_a_script_is_decoded_as_the_interpreter_does(project, options, source):
+    (project.root / "odd.py").write_bytes(b"#\n" + source + b"\n")
+    arguments = options, project.root / "odd.py"
+    confined, plain = project.pinfold("run", "--os-sandbox=subprocess", *arguments), project.python(*arguments)
+    assert (confined.returncode, confined.stdout, confined.stderr) == (plain.returncode, plain.stdout, plain.stderr)
+
+
+@pytest.mark.parametrize("name", ["show.pyc", "show"])
+def test_a_compiled_script_has_its_own_loader(project, name):
+    project.write("show.py", "print(type(__loader__).__name__)")
+    project.python("-c", f"import py_compile; py_compile.compile('show.py', {name!r})")
+    assert project.pinfold("run", "--os-sandbox=subprocess", "-I", name).output == "SourcelessFileLoader"
+
+
+def test_a_program_that_runs_out_of_memory_ends(project):
+    pytest.importorskip("_testcapi")
+    code = "import _testcapi\n_testcapi.set_nomemory(0, 40)\nraise ValueError([1] * 9)"
+    result = project.pinfold("run", "--os-sandbox=subprocess", "--python-import=*", "--limit-time=20s", "-Ic", code)
+    assert result.returncode not in (0, 124)
