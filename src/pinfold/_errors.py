@@ -1,6 +1,25 @@
-"""Pinfold's exceptions, and the `Denial` that explains each refusal."""
+"""Pinfold's exceptions, and the `Denial` that explains each refusal.
 
-import errno
+Most classes load on first use: making them would cost each run half a millisecond, on both sides of the exec.
+"""
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from pinfold._error_kinds import EvalInterrupted as EvalInterrupted
+    from pinfold._error_kinds import EvalSyntaxRejected as EvalSyntaxRejected
+    from pinfold._error_kinds import RuleApiPermissionError as RuleApiPermissionError
+    from pinfold._error_kinds import RuleEvalPermissionError as RuleEvalPermissionError
+    from pinfold._error_kinds import RuleFileNotFoundError as RuleFileNotFoundError
+    from pinfold._error_kinds import RuleModuleNotFoundError as RuleModuleNotFoundError
+    from pinfold._error_kinds import RulePermissionError as RulePermissionError
+    from pinfold._error_kinds import RuleSocketConnectionRefusedError as RuleSocketConnectionRefusedError
+    from pinfold._error_kinds import SandBoxBaseExceptionError as SandBoxBaseExceptionError
+    from pinfold._error_kinds import SandBoxCrashError as SandBoxCrashError
+    from pinfold._error_kinds import SandBoxProtocolError as SandBoxProtocolError
+    from pinfold._error_kinds import SandBoxTimeoutError as SandBoxTimeoutError
+    from pinfold._error_kinds import either as either
+    from pinfold._error_kinds import restore_either as restore_either
+    from pinfold._error_kinds import sandbox_denials as sandbox_denials
 
 _VERBS = {"connect": "connect to", "listen": "listen on", "lookup": "look up", "env": "read the variable"}
 
@@ -84,143 +103,11 @@ class ConfigSyntaxError(SandBoxError):
         return "\n  ".join([f"the policy has {len(self.errors)} errors:", *self.errors])
 
 
-class _Refusal:
-    """Comes first among the bases, before the builtin's own way to print and pickle."""
+if not TYPE_CHECKING:  # Type checkers must not accept every misspelled name.
 
-    denial: Denial
+    def __getattr__(name: str) -> object:
+        if name.startswith("_"):  # Each `from` import asks for `__path__`.
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        from pinfold import _error_kinds
 
-    def __str__(self) -> str:
-        return str(self.denial)
-
-    def __reduce__(self) -> tuple[object, ...]:
-        return type(self), (self.denial,), self.__dict__
-
-
-class _RuleOSError(_Refusal, OSError, SandBoxError):
-    denial: Denial
-    _ERRNO = errno.EACCES
-
-    def __init__(self, denial: Denial) -> None:
-        OSError.__init__(self, self._ERRNO, str(denial))
-        self.denial = denial
-        if denial.action in ("read", "write", "exec"):
-            self.filename = denial.target
-
-
-class RulePermissionError(_RuleOSError, PermissionError):
-    """The policy does not allow this access to a file, a program or a port."""
-
-    __module__ = "pinfold"
-
-
-class RuleFileNotFoundError(_RuleOSError, FileNotFoundError):
-    """The policy hides this file."""
-
-    __module__ = "pinfold"
-    _ERRNO = errno.ENOENT
-
-
-class RuleSocketConnectionRefusedError(_RuleOSError, ConnectionRefusedError):
-    """The policy does not allow this connection or lookup."""
-
-    __module__ = "pinfold"
-    _ERRNO = errno.ECONNREFUSED
-
-
-class RuleApiPermissionError(_RuleOSError, PermissionError):
-    """The policy does not allow this sensitive call."""
-
-    __module__ = "pinfold"
-    _ERRNO = errno.EPERM
-
-
-class RuleEvalPermissionError(_RuleOSError, PermissionError):
-    """Evaluated source reached for something that the eval keys do not open."""
-
-    __module__ = "pinfold"
-    _ERRNO = errno.EPERM
-
-
-class RuleModuleNotFoundError(_Refusal, ModuleNotFoundError, SandBoxError):
-    """The policy does not allow this import."""
-
-    __module__ = "pinfold"
-    denial: Denial
-
-    def __init__(self, denial: Denial) -> None:
-        ModuleNotFoundError.__init__(self, str(denial), name=denial.target)
-        self.denial = denial
-
-
-class EvalSyntaxRejected(SandBoxError, SyntaxError):
-    """Source was refused before it ran. `denials` holds each violation."""
-
-    __module__ = "pinfold"
-
-    def __init__(self, message: str, denials: tuple[Denial, ...] = ()) -> None:
-        SyntaxError.__init__(self, message)
-        self.denials = tuple(denials)
-        self.denial = self.denials[0] if self.denials else None
-
-    def __str__(self) -> str:
-        # SyntaxError would append a file and a line to the last suggested rule.
-        return str(self.msg) if self.denials else SyntaxError.__str__(self)
-
-
-class EvalInterrupted(SandBoxError):
-    """Evaluated source ran past one of its budgets."""
-
-    __module__ = "pinfold"
-
-    def __init__(self, cause: Denial | str = "") -> None:
-        super().__init__(cause)
-        self.denial = cause if isinstance(cause, Denial) else None
-
-
-class SandBoxProtocolError(SandBoxError):
-    """A sandbox sent something that is not valid data, or a value cannot cross to it or from it."""
-
-    __module__ = "pinfold"
-
-
-class SandBoxBaseExceptionError(SandBoxError):
-    """Confined code raised `SystemExit`, `KeyboardInterrupt` or their kin, which must not end the caller."""
-
-    __module__ = "pinfold"
-
-
-class SandBoxTimeoutError(TimeoutError, SandBoxError):
-    """A call into a sandbox ran past its time limit."""
-
-    __module__ = "pinfold"
-
-
-class SandBoxCrashError(SandBoxError):
-    """The process that ran a call died."""
-
-    __module__ = "pinfold"
-
-
-def sandbox_denials(exception: BaseException) -> list[str]:
-    """Return the denials behind an exception as "ExceptionName: message", innermost first.
-
-    The list is empty for an ordinary error, so a caller can tell a refusal that a library has wrapped from a fault.
-    """
-    found: list[str] = []
-    seen: set[int] = set()
-    pending: list[object] = [exception]
-    while pending:
-        current = pending.pop()
-        if not isinstance(current, BaseException) or id(current) in seen:
-            continue
-        seen.add(id(current))
-        if isinstance(current, (EvalSyntaxRejected, EvalInterrupted)) or (
-            isinstance(current, SandBoxError) and current.denial
-        ):
-            found.append(f"{type(current).__name__}: {current}")
-        # An exception from another process has lost its chain, and carries the chain's denials instead.
-        found += reversed(getattr(current, "__sandbox_denials__", ()))
-        pending += (current.__context__, current.__cause__, *current.args)
-        if isinstance(current, BaseExceptionGroup):
-            pending += current.exceptions
-    return list(dict.fromkeys(reversed(found)))
+        return getattr(_error_kinds, name)

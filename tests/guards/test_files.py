@@ -210,3 +210,39 @@ def test_a_standard_stream_is_opened_by_name_only_for_the_access_that_it_has(run
     code = "print(open('/dev/stdin').read(), attempt(open, '/dev/stdin', 'w'), attempt(open, 'secret.txt'))"
     with open(project / "secret.txt") as file:
         assert run(code, stdin=file).output == "secret RulePermissionError RulePermissionError"
+
+
+def test_the_same_handlers_catch_an_unexposed_file_on_every_provider(run, any_provider):
+    code = """
+        import os, pickle, pinfold
+        try:
+            open("secret.txt")
+        except pinfold.RuleFileNotFoundError as caught:
+            for error in (caught, pickle.loads(pickle.dumps(caught))):
+                kinds = pinfold.RuleFileNotFoundError, pinfold.RulePermissionError, PermissionError, FileNotFoundError
+                print(*[isinstance(error, kind) for kind in kinds], error.errno, os.path.exists("secret.txt"))
+    """
+    expected = "True True True True 2 False" if any_provider in ("unshare", "bwrap") else "True True True False 13 True"
+    result = run(code, EVERY_IMPORT + "python-api=ALLOW:deserialization", provider=any_provider)
+    assert result.output.split("\n") == [expected] * 2
+
+
+@pytest.mark.parametrize("more", ["", "ignore=*.pem"])
+def test_code_that_looks_before_it_opens_gets_the_explanation(run, any_provider, more):
+    code = """
+        import os, pathlib, shutil, urllib.request
+        def fetch(name):
+            urllib.request.urlopen(pathlib.Path(name).absolute().as_uri()).close()
+        looks = os.path.getsize, os.lstat, lambda name: pathlib.Path(name).stat(), lambda name: os.stat(path=name)
+        for look in (*looks, fetch, lambda name: shutil.copy(name, os.environ["TMPDIR"])):
+            for name in ("data/notes.txt", "data/absent", "secret.txt"):
+                try:
+                    look(name)
+                    open(name).close()
+                    print("ok")
+                except OSError as error:
+                    print("explained" if "add: expose-ro=./secret.txt" in str(error) else "[Errno 2] No" in str(error))
+        print(os.stat in os.supports_dir_fd, os.path.isfile("absent"), pathlib.Path("absent").exists())
+    """
+    result = run(code, EVERY_IMPORT + "expose-ro=data\n" + more, provider=any_provider)
+    assert result.output.split() == ["ok", "True", "explained"] * 6 + ["True", "False", "False"]

@@ -122,3 +122,24 @@ def test_pytest_runs_under_a_small_policy(project):
     )
     project.prepare("", policy, provider="subprocess")
     assert "1 passed" in project.pinfold("run", "-m", "pytest", "-q").output
+
+
+@pytest.mark.parametrize("in_a_cycle", [False, True])
+def test_guards_still_decide_while_the_interpreter_exits(run, in_a_cycle):
+    code = f"""
+        import os, socket
+        class Last:
+            def __del__(self, attempt=attempt, os=os, socket=socket.socket, open=open):
+                print(attempt(os.umask, 0), attempt(os.setsid), attempt(open, "new", "w"), attempt(os.system, ":"))
+                with socket() as server:
+                    print(attempt(server.listen))
+        last = Last()
+        last.next = last if {in_a_cycle} else None
+    """
+    assert run(code, "python-import=*\npython-api=ALLOW:os.umask").output.split() == [
+        "ok",
+        "RuleApiPermissionError",
+        "RulePermissionError",
+        "RuleApiPermissionError",
+        "RulePermissionError",
+    ]

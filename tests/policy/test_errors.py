@@ -5,6 +5,7 @@ import pytest
 
 import pinfold
 from pinfold import Denial, sandbox_denials
+from pinfold._errors import either, restore_either
 
 DENIAL = Denial("write", "./a", "read-only", "expose-rw=./a", "expose-ro=.", "p:4")
 
@@ -41,3 +42,12 @@ def test_denials_are_found_behind_other_exceptions_innermost_first():
     found = sandbox_denials(ExceptionGroup("group", [KeyError(), wrapper]))
     assert found == [f"RulePermissionError: {DENIAL}", "RuleModuleNotFoundError: cannot import 'x': no"]
     assert sandbox_denials(PermissionError()) == sandbox_denials(pinfold.SandBoxCrashError()) == []
+
+
+@pytest.mark.parametrize("is_visible", [False, True])
+def test_a_combined_class_can_be_made_again_from_its_lineage(is_visible):
+    combined = either(pinfold.RulePermissionError, pinfold.RuleFileNotFoundError, is_visible)
+    lineage = [(base.__module__, base.__qualname__) for base in combined.__mro__]
+    assert restore_either(pinfold.RulePermissionError, lineage) is combined
+    assert restore_either(pinfold.RulePermissionError, lineage[:1]) is pinfold.RulePermissionError
+    assert restore_either(ValueError, lineage) is ValueError

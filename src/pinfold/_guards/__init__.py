@@ -54,8 +54,7 @@ def _explain_uncaught(session: "Session", error: object) -> None:
     if rule := session.policy.rule_for(_LIMIT_BEHIND.get(error.errno, "")):
         error.add_note(f"pinfold: the limit is '{rule.text}' ({rule.origin}); raise it to allow more")
     elif session.kernel and error.errno in (errno.ENOENT, errno.EACCES) and isinstance(error.filename, str | bytes):
-        from pinfold._guards.file_reports import sees_all_files
-        from pinfold._guards.files import locate
+        from pinfold._guards.files import locate, sees_all_files
 
         if (error.errno == errno.EACCES or not sees_all_files(session)) and (path := locate(error.filename)):
             if denial := session.files.deny_list(path):

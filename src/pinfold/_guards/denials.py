@@ -6,17 +6,13 @@ from pinfold._session import current
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
-    from typing import TypeVar
 
     from pinfold._errors import Denial
-
-    Error = TypeVar("Error", bound=OSError)
 
 _MAX_REMEMBERED = 100_000
 
 _listeners: "list[Callable[[Denial], object]]" = []
 _learned: set[tuple[str, str, str]] = set()
-_combined: dict[tuple[type, type], type] = {}
 
 
 def listen(callback: "Callable[[Denial], object]") -> "Callable[[], None]":
@@ -31,19 +27,6 @@ def record(denial: "Denial", target: str = "") -> "Denial":
         callback(denial)
     _report(denial.action, target or denial.target, denial, "")
     return denial
-
-
-def either(first: "type[Error]", second: type[OSError], denial: "Denial") -> "Error":
-    """An exception that looks like `first` and is also caught as `second`, where plain Python might raise either."""
-    if (first, second) not in _combined:
-
-        def reduce(error: BaseException) -> object:
-            return first, (vars(error)["denial"],), vars(error)
-
-        members = {"__module__": first.__module__, "__reduce__": reduce}
-        _combined[first, second] = type(first.__name__, (first, second), members)
-    error: Error = _combined[first, second](denial)
-    return error
 
 
 def learn(action: str, target: str, detail: str = "") -> None:

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 _REAL: "dict[str, Any]" = {"eval": eval, "exec": exec, "compile": compile}
 _NO_KEYS = "; an eval key such as eval-preset=agent would run it guarded"
 _UNCHECKED = "; the eval keys can guard source text, but not this code object"
+_GRANTS = ("ALLOW:*", "ALLOW:dynamic-code", "ALLOW:builtins.")
 _ONLY_AST = 0x400
 _FUTURE_ANNOTATIONS = 0x1000000
 # These run their caller's strings, so they count as the program.
@@ -32,9 +33,11 @@ _EXEMPT = "_frozen_importlib _frozen_importlib_external runpy zipimport pinfold.
 
 def install(session: "Session") -> None:
     policy = session.policy
+    # Spares most runs the loading of the call table.
+    may_be_granted = any(rule.value.startswith(_GRANTS) for rule in policy.rules_for("python-api"))
 
     def left_alone(name: str) -> bool:
-        if not policy.rules_for("python-api"):
+        if not may_be_granted:
             return False
         rule = policy.call_rule(f"builtins.{name}")
         return rule is not None and rule.value.startswith("ALLOW:")

@@ -3,9 +3,9 @@
 import os
 import stat
 
-from pinfold._errors import RuleFileNotFoundError, RulePermissionError
+from pinfold._errors import RuleFileNotFoundError, RulePermissionError, either
 from pinfold._guards import callers, denials
-from pinfold._guards.files import exists, is_import_system, text_of
+from pinfold._guards.files import exists, is_import_system, sees_all_files, text_of
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -15,30 +15,42 @@ if TYPE_CHECKING:
     from pinfold._session import Session
 
 
-def sees_all_files(session: "Session") -> bool:
-    """In a mount namespace, a path outside the policy looks missing whether or not the host has it."""
-    return session.provider not in ("unshare", "bwrap")
-
-
 def refuse(session: "Session", denial: "Denial", given: object, path: str, detail: str) -> None:
     """Raise the exception that a program would expect here. Returns only to leave the decision to the kernel."""
     frame = callers.caller()
     hidden, present = session.files.is_hidden(path), exists(path)
     if session.kernel and not hidden and frame and _may_be_elsewhere(frame, given):
         return
-    if not isinstance(given, int) and os.path.abspath(text_of(given)) == path:  # Else the resolved path says more.
-        denial = denial.with_target(text_of(given))
+    denial = _as_spelled(denial, given, path)
     needs_file = detail not in ("create", "mkdir")
     fails_anyway = needs_file and not present and (hidden or sees_all_files(session))
     if not _is_housekeeping(frame, path) and (not fails_anyway or (callers.is_program(frame) and detail != "probe")):
         denials.record(denial, path)
     if hidden or fails_anyway:
         raise RuleFileNotFoundError(denial)
+    if present and denial.action == "read":
+        raise either(RulePermissionError, RuleFileNotFoundError, is_visible=True)(denial)
     if present or (not needs_file and exists(os.path.dirname(path))):
         raise RulePermissionError(denial)
     if not needs_file:
-        raise denials.either(RulePermissionError, RuleFileNotFoundError, denial)
-    raise denials.either(RuleFileNotFoundError, RulePermissionError, denial)
+        raise either(RulePermissionError, RuleFileNotFoundError)(denial)
+    raise either(RuleFileNotFoundError, RulePermissionError)(denial)
+
+
+def explain_missing(session: "Session", given: object, path: str) -> OSError | None:
+    """For a `stat` that found nothing. It is not reported: most are probes, and other providers let them pass."""
+    denial = session.files.deny_list(path) if path and not isinstance(given, int) else None
+    if denial is None:
+        return None
+    error = either(RuleFileNotFoundError, RulePermissionError)(_as_spelled(denial, given, path))
+    error.filename = os.fspath(given)  # type: ignore[call-overload]
+    return error
+
+
+def _as_spelled(denial: "Denial", given: object, path: str) -> "Denial":
+    if isinstance(given, int) or os.path.abspath(text_of(given)) != path:
+        return denial  # The resolved path says more.
+    return denial.with_target(text_of(given))
 
 
 def learn(session: "Session", action: str, path: str, detail: str) -> bool:

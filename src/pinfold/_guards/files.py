@@ -36,12 +36,18 @@ _STREAMS = {
     for number, name in enumerate(("stdin", "stdout", "stderr"))
     for path in (f"/dev/{name}", f"/dev/fd/{number}", f"/proc/self/fd/{number}")
 }
+_PREDICATES = [getattr(test, "__code__", None) for test in (os.path.exists, os.path.isfile, os.path.isdir)]
 _MAX_REMEMBERED = 4096
 _access, _getcwd = os.access, os.getcwd
 
 
 def exists(path: str) -> bool:
     return _access(path, os.F_OK, follow_symlinks=False)
+
+
+def sees_all_files(session: "Session") -> bool:
+    """In a mount namespace, a path outside the policy looks missing whether or not the host has it."""
+    return session.provider not in ("unshare", "bwrap")
 
 
 def is_import_system(frame: "FrameType | None") -> bool:
@@ -240,6 +246,38 @@ class FileGuard:
 
         return replacement
 
+    def wrap_stat(self, original: "Function") -> "Function":
+        """Where paths outside the policy do not exist, code that looks before it opens fails here."""
+        if sees_all_files(self.session):
+            return original
+
+        def replacement(*args: "Any", **kwargs: "Any") -> object:
+            try:
+                try:
+                    return original(*args, **kwargs)
+                except FileNotFoundError:
+                    last = original.__name__ == "stat" and kwargs.get("follow_symlinks", True)
+                    refusal = self.explain_missing(args[0] if args else kwargs["path"], kwargs.get("dir_fd"), last)
+                    if refusal is None:
+                        raise
+                raise refusal
+            except BaseException as error:
+                refusal = None  # No cycle through this frame.
+                hook.hide_frames(error)
+                raise
+
+        return replacement
+
+    def explain_missing(self, given: object, dir_fd: int | None, last: bool) -> OSError | None:
+        if type(given) is str and callers.is_installed(given):
+            return None
+        frame = callers.caller()
+        if is_import_system(frame) or (frame and frame.f_code in _PREDICATES):
+            return None  # Nobody would see the explanation.
+        from pinfold._guards import file_reports
+
+        return file_reports.explain_missing(self.session, given, locate(given, dir_fd, last))
+
     def check_node(self, path: object = "", *_: object, dir_fd: int | None = None, **__: object) -> None:
         self.judge(self.rules.deny_write, "write", path, locate(path, dir_fd, last=False), "create")
 
@@ -247,6 +285,9 @@ class FileGuard:
         wrapping.replace(module, "open", self.wrap_open)
         wrapping.replace(module, "mkfifo", wrapping.checked, self.check_node)
         wrapping.replace(module, "mknod", wrapping.checked, self.check_node)
+        if not sees_all_files(self.session) and not self.rules.has_ignores:  # Else `hiding` wraps them.
+            wrapping.replace(module, "stat", self.wrap_stat)
+            wrapping.replace(module, "lstat", self.wrap_stat)
 
 
 def install(session: "Session") -> None:

@@ -86,10 +86,11 @@ def install(guard: "FileGuard") -> None:
         return ScandirIterator(entries, hides) if hides else entries
 
     def patch(module: "ModuleType") -> None:
-        for name in ("stat", "statvfs", "pathconf", "getxattr", "listxattr"):
+        wrapping.replace(module, "stat", lambda original: wrapping.checked(guard.wrap_stat(original), check))
+        wrapping.replace(module, "lstat", lambda original: wrapping.checked(guard.wrap_stat(original), check_link))
+        wrapping.replace(module, "readlink", wrapping.checked, check_link)
+        for name in ("statvfs", "pathconf", "getxattr", "listxattr"):
             wrapping.replace(module, name, wrapping.checked, check)
-        for name in ("lstat", "readlink"):
-            wrapping.replace(module, name, wrapping.checked, check_link)
         for body in (access, listdir, scandir):
             wrapping.replace(module, body.__name__, wrapping.around, body)
 

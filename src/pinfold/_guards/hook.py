@@ -17,6 +17,11 @@ def on(event: str, handler: "Handler") -> None:
     _handlers[event] = (*_handlers.get(event, ()), handler)
 
 
+def replace(event: str, handler: "Handler") -> None:
+    """Make this the event's only handler, in one step, so that no thread's event goes unjudged."""
+    _handlers[event] = (handler,)
+
+
 def off(event: str, handler: "Handler") -> None:
     others = tuple(other for other in _handlers.pop(event, ()) if other != handler)
     if others:

@@ -6,7 +6,6 @@ function behind `importlib.import_module`, and `module_from_spec`. None depends 
 
 import sys
 
-from pinfold._errors import RuleModuleNotFoundError
 from pinfold._guards import callers, wrapping
 from pinfold._guards.hook import hide_frames
 
@@ -141,6 +140,7 @@ class _ImportGuard:
         """Raise unless the module is allowed, or each name that is taken from it is an allowed submodule."""
         denial = self.policy.deny_import(module) if module else None
         if denial and not (names and not any(self.policy.deny_import(f"{module}.{name}") for name in names)):
+            from pinfold._errors import RuleModuleNotFoundError
             from pinfold._guards import denials
 
             raise RuleModuleNotFoundError(denials.record(denial))

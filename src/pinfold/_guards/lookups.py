@@ -4,7 +4,7 @@ import _socket
 import time
 from _thread import get_ident
 
-from pinfold._errors import Denial, RuleSocketConnectionRefusedError
+from pinfold._errors import Denial, RuleSocketConnectionRefusedError, either
 from pinfold._guards import denials
 
 TYPE_CHECKING = False
@@ -17,6 +17,8 @@ if TYPE_CHECKING:
 _ANSWER_LIFETIME = 300.0  # Seconds. Clients keep an answer for a while before they connect to it.
 _MAX_ADDRESSES = 4096
 
+numeric_hosts: set[str] = set()  # Those seen so far. Each connection asks about its host several times.
+
 
 def host_text(host: object) -> str:
     if isinstance(host, bytes | bytearray):
@@ -25,10 +27,14 @@ def host_text(host: object) -> str:
 
 
 def is_numeric(host: str) -> bool:
+    if host in numeric_hosts:
+        return True
     try:
         _socket.inet_pton(_socket.AF_INET6 if ":" in host else _socket.AF_INET, host.partition("%")[0])
     except (OSError, ValueError):
         return False
+    if len(numeric_hosts) < _MAX_ADDRESSES:
+        numeric_hosts.add(host)
     return True
 
 
@@ -57,7 +63,7 @@ class Lookups:
 
     def refuse(self, denial: Denial | None) -> None:
         if denial:
-            raise denials.either(RuleSocketConnectionRefusedError, _socket.gaierror, denials.record(denial))
+            raise either(RuleSocketConnectionRefusedError, _socket.gaierror)(denials.record(denial))
 
     def remember(self, host: object, answer: "Any") -> None:
         """Take note of what getaddrinfo, gethostbyname or gethostbyname_ex returned."""

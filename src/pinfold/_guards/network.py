@@ -5,9 +5,8 @@ import os
 
 from pinfold._errors import Denial, RulePermissionError, RuleSocketConnectionRefusedError
 from pinfold._guards import denials
-from pinfold._guards.file_reports import sees_all_files
-from pinfold._guards.files import exists, locate, text_of
-from pinfold._guards.lookups import Lookups, host_text, is_numeric
+from pinfold._guards.files import exists, locate, sees_all_files, text_of
+from pinfold._guards.lookups import Lookups, host_text, is_numeric, numeric_hosts
 from pinfold._policy.files import is_within
 
 TYPE_CHECKING = False
@@ -52,13 +51,17 @@ class NetworkGuard:
         raise RulePermissionError(denials.record(denial))
 
     def on_lookup(self, arguments: "tuple[Any, ...]") -> None:
-        self.lookups.refuse(self.lookups.deny(host_text(arguments[0])))
+        if type(host := arguments[0]) is not str or host not in numeric_hosts:
+            self.lookups.refuse(self.lookups.deny(host_text(host)))
 
     def on_reverse_lookup(self, arguments: "tuple[Any, ...]") -> None:
         self.lookups.refuse(self.lookups.deny_reverse(host_text(arguments[0])))
 
     def on_connect(self, arguments: "tuple[Any, ...]") -> None:
         sock, address = arguments
+        if type(address) is tuple and len(address) > 1 and type(address[0]) is str and type(address[1]) is int:
+            if (_PROTOCOLS.get(_type_of(sock)), address[0], address[1]) in self.reachable:
+                return
         if _family_of(sock) == _socket.AF_UNIX:
             # Only the supervisor knows the sockets that the sandbox's other processes have made.
             if not self.session.kernel or self.session.files.deny_write(self._socket_path("connect", address)):
@@ -89,6 +92,8 @@ class NetworkGuard:
 
     def numeric(self, sock: "Any", address: "Any") -> "Any":
         """The address with its host as a number, so that the lookup is judged and the answer cannot change."""
+        if type(address) is tuple and address and type(address[0]) is str and address[0] in numeric_hosts:
+            return address
         family = _family_of(sock)
         if family not in _IP or not isinstance(address, tuple) or not address:
             return address
@@ -125,7 +130,8 @@ class NetworkGuard:
             self.listeners[endpoint] = _identity(sock)
 
     def resolved(self, host: object, answer: object) -> None:
-        self.lookups.remember(host, answer)
+        if type(host) is not str or host not in numeric_hosts:
+            self.lookups.remember(host, answer)
 
     def learn_connection(self, sock: "Any", address: object) -> None:
         if _family_of(sock) == _socket.AF_UNIX:

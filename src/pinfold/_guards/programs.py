@@ -7,10 +7,9 @@ import os
 import sys
 
 from pinfold import _bootstrap
-from pinfold._errors import Denial, RuleApiPermissionError, RuleFileNotFoundError
+from pinfold._errors import Denial, RuleApiPermissionError, RuleFileNotFoundError, either
 from pinfold._guards import call_rules, denials, environment
-from pinfold._guards.file_reports import sees_all_files
-from pinfold._guards.files import locate, text_of
+from pinfold._guards.files import locate, sees_all_files, text_of
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -88,7 +87,7 @@ def judge(call: str, candidates: "Sequence[Any]") -> str:
         denial = session.files.deny_exec(f"/usr/bin/{name}" if len(paths) > 1 else paths[0]) or refusal
         if denial:
             denial = _through(denial.with_target(name if len(paths) > 1 else paths[0]), names[-1])
-            raise denials.either(RuleApiPermissionError, RuleFileNotFoundError, denials.record(denial))
+            raise either(RuleApiPermissionError, RuleFileNotFoundError)(denials.record(denial))
     return ""
 
 

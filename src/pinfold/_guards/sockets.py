@@ -36,6 +36,8 @@ def _guard() -> "NetworkGuard":
         from pinfold._guards.network import NetworkGuard
 
         _guards.append(NetworkGuard(session()))
+        for event, method in _EVENTS.items():
+            hook.replace(event, getattr(_guards[0], method))
     return _guards[0]
 
 

@@ -27,10 +27,12 @@ _FACADES = {
     "posix": "os",
 }
 _SUPPORT_SETS = ("supports_dir_fd", "supports_effective_ids", "supports_fd", "supports_follow_symlinks")
+_NEEDED_AT_EXIT = "_io _socket _thread builtins errno fcntl marshal os pinfold stat sys time".split()
 _MODULE = type(sys)
 _EXTERNAL = sys.modules["_frozen_importlib_external"]
 
 _patches: "dict[str, list[Callable[[ModuleType], object]]]" = {}
+_kept_for_exit: "dict[str, ModuleType]" = {}
 
 
 class Disguise:
@@ -60,11 +62,6 @@ class Disguise:
 
 
 _original_of: "Callable[[Disguise], Function]" = vars(Disguise)["_original"].__get__
-
-
-def disguise(original: "Function", replacement: "Function") -> "Any":
-    """`replacement` in the shape of `original`. It should drop its own frame from tracebacks: see `hide_frames`."""
-    return Disguise(original, replacement)
 
 
 def checked(original: "Function", check: "Callable[..., object]") -> "Function":
@@ -148,16 +145,29 @@ def _create_builtin(original: "Function", spec: object) -> object:
 
 
 def _find_own_module(arguments: "tuple[Any, ...]") -> None:
-    """Guards load parts of Pinfold late, which must work even if the program has emptied `sys.meta_path`."""
-    name, finder = arguments[0], _EXTERNAL.PathFinder
-    if name.startswith("pinfold.") and finder not in (sys.meta_path or ()):
-        parent, _, child = name.rpartition(".")
-        if parent in sys.modules and (spec := finder.find_spec(name, sys.modules[parent].__path__)):
-            setattr(sys.modules[parent], child, _EXTERNAL._bootstrap._load(spec))
+    """Guards load parts of Pinfold late, which must work with `sys.meta_path` emptied, by the program or at exit."""
+    if arguments[0].startswith("pinfold") and _EXTERNAL.PathFinder not in (sys.meta_path or ()):
+        if sys.meta_path is None:  # `__del__` methods still run after the interpreter has dropped all modules.
+            sys.modules.update(_kept_for_exit)
+        _own_module(arguments[0])
+
+
+def _own_module(name: str) -> "ModuleType | None":
+    parent_name, _, child = name.rpartition(".")
+    if sys.modules.get(name) is None and parent_name and (parent := _own_module(parent_name)):
+        if type(known := vars(parent).get(child)) is _MODULE:
+            sys.modules[name] = known
+            return known
+        stem = name.replace(".", "/").replace("pinfold", sys.modules["pinfold"].__path__[0], 1)
+        for file in filter(_EXTERNAL._path_isfile, (f"{stem}/__init__.py", f"{stem}.py")):
+            setattr(parent, child, _EXTERNAL._bootstrap._load(_EXTERNAL.spec_from_file_location(name, file)))
+    return sys.modules.get(name)
 
 
 def install() -> None:
     on("import", _find_own_module)
+    for name in _NEEDED_AT_EXIT:
+        on_load(name, lambda module, name=name: _kept_for_exit.update({name: module}))  # type: ignore[misc]
     on_load("_frozen_importlib", _patch_importlib)
     on_load("importlib._bootstrap", _patch_importlib)  # Its name once `importlib` is imported.
     on_load("_imp", lambda module: replace(module, "create_builtin", around, _create_builtin))

@@ -3,6 +3,7 @@
 A child may be any Python, so this file uses only syntax that old versions can read: they must stop, not skip it.
 """
 
+import gc
 import os
 import sys
 
@@ -20,6 +21,8 @@ def _enter(folder: "str | None") -> None:
             raise RuntimeError("Python 3.11 or later is needed")
         if not folder:
             raise RuntimeError("PINFOLD_SESSION is not set")
+        collecting = gc.isenabled()
+        gc.disable()  # All that is made here is kept, so a collection would only take time.
         sys.path[:] = [entry for entry in sys.path if entry != _HERE]
         sys.path_importer_cache.pop(_HERE, None)
         _hide_variables()
@@ -31,6 +34,10 @@ def _enter(folder: "str | None") -> None:
             from pinfold._guards import install
 
             install(session)
+        if collecting:
+            gc.freeze()  # With `unfreeze`, this makes everything old without a look at it.
+            gc.unfreeze()
+            gc.enable()
     except BaseException as error:
         sys.stderr.write("pinfold: cannot guard " + sys.executable + ": " + repr(error) + "\n")
         sys.stderr.flush()
