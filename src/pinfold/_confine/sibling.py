@@ -21,9 +21,9 @@ _INHERITED_LIMITS = ("limit-memory", "limit-processes", "limit-open-files", "lim
 
 
 def _policy_beside(policy: Policy) -> Policy:
-    """No rights, so nothing for the Python layer to add. The first supervisor counts both against a limit."""
+    """No rights, not even to local sources. The first supervisor counts both against a limit."""
     kept = [f"{key}={int(amount)}" for key in _INHERITED_LIMITS if (amount := policy.limit(key)) is not None]
-    return Policy.parse("\n".join(["os-sandbox=landlock", "py-sandbox=false", *kept]))
+    return Policy.parse("\n".join(["os-sandbox=landlock", "python-import=@stdlib", "python-api=ALLOW:threads", *kept]))
 
 
 def start_rightless(context: "Context", channel: int) -> None:

@@ -24,6 +24,9 @@ _SIG_SETMASK, _ALL_SIGNALS = 2, b"\xff" * 8
 _saved_mask = bytearray(8)
 _saved_mask_address = address_of(_saved_mask)
 PATH_MAX = 4096
+_span = Struct("<QQ").pack
+_scratch = bytearray(PATH_MAX)
+_scratch_address = address_of(_scratch)
 
 
 def prefer_same_processor(listener: int) -> None:
@@ -35,6 +38,18 @@ def prefer_same_processor(listener: int) -> None:
 
 def fail(number: int) -> OSError:
     return OSError(number, os.strerror(number))
+
+
+def _read_quickly(thread: int, address: int, size: int) -> bytes | None:
+    """None if it fails: some container profiles refuse this call, and /proc is then the way."""
+    try:
+        return bytes(
+            _scratch[
+                : syscall("process_vm_readv", thread, _span(_scratch_address, size), 1, _span(address, size), 1, 0)
+            ]
+        )
+    except OSError:
+        return None
 
 
 def signed(argument: int) -> int:
@@ -78,13 +93,16 @@ class Call:
         return os.fsdecode(text)
 
     def _read_up_to(self, address: int, size: int) -> bytes:
-        memory = os.open(f"/proc/{self.thread}/mem", os.O_RDONLY)
         try:
-            data = os.pread(memory, size, address)
-        except (OSError, OverflowError):
-            raise fail(errno.EFAULT) from None
-        finally:
-            os.close(memory)
+            data = _read_quickly(self.thread, address, size) if size <= PATH_MAX else None
+            if data is None:
+                memory = os.open(f"/proc/{self.thread}/mem", os.O_RDONLY)
+                try:
+                    data = os.pread(memory, size, address)
+                finally:
+                    os.close(memory)
+        except (OSError, OverflowError) as error:
+            raise fail(errno.EACCES if isinstance(error, PermissionError) else errno.EFAULT) from None
         self.confirm()
         return data
 

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from pinfold._kernel.notify import Call
 
 DNS_PORT = 53
+_MAX_REMEMBERED = 1024
 
 
 class LookupNeeded(Exception):
@@ -35,6 +36,9 @@ class Destinations:
         # (protocol, port) -> the name of each socket -> (its address, whether it takes IPv4 as well)
         self._own: dict[tuple[str, int], dict[str, tuple[str, bool]]] = {}
         self._looked_up: Call | None = None
+        # Allowed by address alone, in a policy where no name can take that back.
+        self._always_allowed: set[tuple[str, str, int, str]] = set()
+        self._denies_anything = any(rule.value.upper().startswith("DENY") for rule in self._policy.rules_for("net"))
 
     def retry_after(self, needed: LookupNeeded, call: "Call", handle: "Callable[[Call], None]") -> None:
         def again() -> None:
@@ -89,8 +93,14 @@ class Destinations:
     def _decide(self, call: "Call", protocol: str, address: "Address", direction: str) -> Denial | None:
         policy, names, (host, port) = self._policy, self.names, _pair(address)
         decide = policy.deny_connect if direction == "OUT" else policy.deny_listen
-        denial = decide(protocol, host, port, names.of(host))
+        question = (protocol, host, port, direction)
+        if question in self._always_allowed:
+            return None
+        known_now = names.of(host)
+        denial = decide(protocol, host, port, known_now)
         denied_names = policy.host_names(protocol, port, direction, "DENY")
+        if not (denial or known_now or self._denies_anything) and len(self._always_allowed) < _MAX_REMEMBERED:
+            self._always_allowed.add(question)
         needed = names.stale(denied_names)  # Also after a lookup: the address was read anew, and may be another.
         is_open_question = denial and not denial.rule and call is not self._looked_up
         if is_open_question and not (direction == "OUT" and self._is_own(protocol, address)):

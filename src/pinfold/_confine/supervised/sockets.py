@@ -46,6 +46,7 @@ class Sockets:
         self._announced: dict[str, tuple[str, str, int]] = {}
         self._sweep_is_due = False
         self._has_thread_pidfds = True
+        self._last_caller = (0, -1)  # A thread and its pidfd, which is slow to open.
         most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
 
@@ -87,12 +88,22 @@ class Sockets:
             raise
 
     def borrow(self, call: Call, number: int) -> int:
+        thread, process = self._last_caller
+        if thread == call.thread:
+            try:
+                return syscall("pidfd_getfd", process, number, 0)
+            except ProcessLookupError:
+                pass  # The id has gone to another thread.
         process = self._open_process(call.thread)
         try:
             call.confirm()
-            return syscall("pidfd_getfd", process, number, 0)
+            borrowed = syscall("pidfd_getfd", process, number, 0)
+            if self._has_thread_pidfds:  # Only such a descriptor dies with the thread that has the id.
+                process, self._last_caller = self._last_caller[1], (call.thread, process)
+            return borrowed
         finally:
-            os.close(process)
+            if process >= 0:
+                os.close(process)
 
     def _open_process(self, thread: int) -> int:
         if self._has_thread_pidfds:

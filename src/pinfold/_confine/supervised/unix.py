@@ -63,8 +63,8 @@ class Unix:
         parent, last = place.open_parent()
         try:
             take_umask(call)
-            if name[:1] != b"/":
-                os.chdir(f"/proc/{call.thread}/cwd")
+            directory = os.readlink(f"/proc/{call.thread}/cwd")
+            os.chdir(directory if os.access(directory, os.X_OK) else "/")
             # The name as given serves only if it means the same here: /proc/self and /dev/shm do not.
             is_same = os.path.realpath(os.path.dirname(place.text)) == os.path.dirname(place.path)
             _bind_below(parent, sock, name if is_same else os.fsencode(place.path))
