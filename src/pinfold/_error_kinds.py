@@ -6,7 +6,7 @@ from pinfold._errors import Denial, SandBoxError
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable, Container
+    from collections.abc import Container
 
 
 class _Refusal:
@@ -87,7 +87,7 @@ class _NotMissing(type):
 _combined: dict[tuple[type, type, bool], type[OSError]] = {}
 
 
-def either(first: type[OSError], second: type[OSError], is_visible: bool = False) -> "Callable[[Denial], OSError]":
+def either(first: type[OSError], second: type[OSError], is_visible: bool = False) -> type[OSError]:
     """A class that looks like `first` and is also caught as `second`, where another host might raise either.
 
     A file that `is_visible` must not pass for missing with code that knows only the builtin exceptions.
@@ -108,7 +108,7 @@ def _unpickle_either(key: tuple[type[OSError], type[OSError], bool], denial: Den
     return either(*key)(denial)
 
 
-def restore_either(cls: type, lineage: "Container[tuple[str, str]]") -> object:
+def restore_either(cls: type, lineage: "Container[tuple[str, str]]") -> type:
     """The class that `either` made of `cls` in another process, given the (module, name) of each of its bases."""
     for other in (RuleFileNotFoundError, RulePermissionError):
         if issubclass(cls, _RuleOSError) and not issubclass(cls, other) and ("pinfold", other.__name__) in lineage:

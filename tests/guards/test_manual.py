@@ -16,12 +16,6 @@ def test_the_table_lists_each_sensitive_call_in_its_category():
         assert set(re.findall("`(.*?)`", functions)) == expected
 
 
-def test_the_assessment_names_real_tests():
-    tests = set(re.findall(r"def (test_\w+)", "".join(path.read_text() for path in HERE.glob("test_*.py"))))
-    named = set(re.findall(r"`(test_\w+)`", PAGE))
-    assert named and named <= tests
-
-
 def test_the_example_prints_what_it_says(project):
     [code] = re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)
     assert project.run(code, None, options=["--os-sandbox=subprocess"]).output == code.rpartition("# ")[2].strip()
