@@ -9,6 +9,8 @@ import os
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from typing import Any
+
     from pinfold._events import Event
     from pinfold._policy import Policy, Rule
     from pinfold._policy.files import FileRules
@@ -53,9 +55,8 @@ class Session:
             return set()
 
     def save(self) -> None:
-        files = self.files.to_data(_file_rules(self.policy))
         with open(self.directory + "/session", "wb") as file:
-            file.write(marshal.dumps((self.policy.to_data(), files, self.provider, self.watched)))
+            file.write(marshal.dumps((pack(self.policy, self.files), self.provider, self.watched)))
 
 
 def save_listeners(directory: str, listeners: set[tuple[str, str, int]]) -> None:
@@ -67,15 +68,23 @@ def save_listeners(directory: str, listeners: set[tuple[str, str, int]]) -> None
 
 def join(directory: str) -> Session:
     """Called once inside, before the program starts."""
+    global _current
+    with open(directory + "/session", "rb") as file:
+        rules, provider, watched = marshal.loads(file.read())
+    _current = Session(directory, *unpack(rules), provider, watched)
+    return _current
+
+
+def pack(policy: "Policy", files: "FileRules") -> "tuple[Any, Any]":
+    return policy.to_data(), files.to_data(_file_rules(policy))
+
+
+def unpack(data: "tuple[Any, Any]") -> "tuple[Policy, FileRules]":
     from pinfold._policy import Policy
     from pinfold._policy.files import FileRules
 
-    global _current
-    with open(directory + "/session", "rb") as file:
-        policy_data, files, provider, watched = marshal.loads(file.read())
-    policy = Policy.from_data(policy_data)
-    _current = Session(directory, policy, FileRules.from_data(files, _file_rules(policy)), provider, watched)
-    return _current
+    policy = Policy.from_data(data[0])
+    return policy, FileRules.from_data(data[1], _file_rules(policy))
 
 
 def current() -> Session | None:

@@ -68,5 +68,10 @@ class Context:
         os.umask(self._umask)  # We took the program's for the calls that we performed.
         for action in self.at_close:
             action()
-        if self.records and not self.records.close(complete=outcome.status == 0) and outcome.status == 0:
+        if (
+            self.program
+            and self.records
+            and not self.records.close(complete=outcome.status == 0)
+            and outcome.status == 0
+        ):
             self.outcome = Outcome(CANNOT_START)

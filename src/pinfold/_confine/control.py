@@ -1,15 +1,13 @@
 """The supervisor's end of a `Sandbox`. Both ends of this socket are outside, so it may carry marshalled data."""
 
 import _signal
-import marshal
 import os
 import sys
 import time
 
 from pinfold._confine import folder
-from pinfold._confine.job import CANNOT_START, Job, Outcome
+from pinfold._confine.job import Job, Outcome, frame, read_frame
 from pinfold._confine.providers import python_calling
-from pinfold._errors import SandBoxError
 from pinfold._kernel import procfs
 from pinfold._policy import Policy
 
@@ -23,28 +21,6 @@ WORKER_MODULE = "pinfold._calls.template"
 SWEEP, RESTART_CPU_COUNT, CLOSE = b"s", b"r", b"c"
 _SECONDS_BETWEEN_LOOKS = 0.2
 _SECONDS_FOR_A_SWEEP = 2
-
-
-def frame(message: "Any") -> bytes:
-    data = marshal.dumps(message)
-    return len(data).to_bytes(4, "little") + data
-
-
-def read_frame(descriptor: int) -> "Any":
-    """None at the end of the stream."""
-    data = b""
-    size = 4
-    while len(data) < size:
-        try:
-            chunk = os.read(descriptor, size - len(data))
-        except ConnectionError:
-            chunk = b""
-        if not chunk:
-            return None
-        data += chunk
-        if len(data) == 4:
-            size += int.from_bytes(data, "little")
-    return marshal.loads(data[4:])
 
 
 def launcher_command(control_descriptor: int, channel_descriptor: int) -> list[str]:
@@ -70,13 +46,9 @@ def serve(control: int, channel: int) -> "NoReturn":
     application, policy, arguments, options = request
 
     def make_job() -> Job:
-        try:
-            return Job(Policy.from_data(policy), arguments, control=control, application=application, **options)
-        except SandBoxError as error:
-            send_end(control, Outcome(CANNOT_START), str(error))
-            raise
+        return Job(Policy.from_data(policy), arguments, control=control, application=application, **options)
 
-    launcher.run(make_job, not_ours=(3, control))
+    launcher.run(make_job, control)
 
 
 def _above_three(descriptor: int) -> int:

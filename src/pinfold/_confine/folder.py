@@ -7,18 +7,22 @@ from pinfold._errors import SandBoxError
 
 
 def choose(name: str) -> str:
-    candidates = [os.environ.get("TMPDIR", ""), "/tmp", "/var/tmp"]
-    for base in candidates:
-        # /dev/shm is replaced inside.
-        if base and os.path.isdir(base) and os.access(base, os.W_OK | os.X_OK) and not base.startswith("/dev/shm"):
-            return os.path.join(os.path.realpath(base), name)
-    raise SandBoxError("no folder for temporary files is writable: set TMPDIR to one")
+    """The launcher and the supervisor each work it out, so that either can remove it without a word from the other."""
+    # /dev/shm is replaced inside.
+    bases = [
+        base for base in (os.environ.get("TMPDIR"), "/tmp", "/var/tmp") if base and not base.startswith("/dev/shm")
+    ]
+    usable = (base for base in bases if os.path.isdir(base) and os.access(base, os.W_OK | os.X_OK))
+    return os.path.join(os.path.realpath(next(usable, "/tmp")), name)
 
 
 def create(folder: str) -> None:
-    for path in (folder, f"{folder}/tmp", f"{folder}/shm"):
-        os.mkdir(path, 0o700)
-    os.mkfifo(f"{folder}/reports", 0o600)
+    try:
+        for path in (folder, f"{folder}/tmp", f"{folder}/shm"):
+            os.mkdir(path, 0o700)
+        os.mkfifo(f"{folder}/reports", 0o600)
+    except OSError as error:
+        raise SandBoxError(f"cannot make {folder}: {error.strerror}; set TMPDIR to a writable folder") from None
 
 
 def remove(folder: str) -> None:

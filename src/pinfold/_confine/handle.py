@@ -11,7 +11,7 @@ from collections.abc import Mapping, Sequence
 
 from pinfold import _session
 from pinfold._confine import control
-from pinfold._confine.job import CANNOT_START, RIGHTLESS_NAME, Outcome
+from pinfold._confine.job import CANNOT_START, RIGHTLESS_NAME, Outcome, read_frame
 from pinfold._errors import Denial, SandBoxError
 from pinfold._policy import Policy
 
@@ -135,7 +135,7 @@ class Sandbox:
         poll.register(self._control, select.POLLIN)
         if not poll.poll(None if timeout is None else timeout * 1000):
             return ""
-        message = control.read_frame(self._control.fileno())
+        message = read_frame(self._control.fileno())
         if message is None:
             self._outcome = Outcome(CANNOT_START)
             return "ended"

@@ -1,10 +1,12 @@
 """What to run, and how it ended."""
 
+import marshal
 import os
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Sequence
+    from typing import Any
 
     from pinfold._errors import Denial
     from pinfold._policy import Policy
@@ -24,6 +26,28 @@ def say(message: str) -> None:
         pass
 
 
+def frame(message: "Any") -> bytes:
+    data = marshal.dumps(message)
+    return len(data).to_bytes(4, "little") + data
+
+
+def read_frame(descriptor: int) -> "Any":
+    """None at the end of the stream."""
+    data = b""
+    size = 4
+    while len(data) < size:
+        try:
+            chunk = os.read(descriptor, size - len(data))
+        except ConnectionError:
+            chunk = b""
+        if not chunk:
+            return None
+        data += chunk
+        if len(data) == 4:
+            size += int.from_bytes(data, "little")
+    return marshal.loads(data[4:])
+
+
 class Job:
     def __init__(
         self,
@@ -40,7 +64,7 @@ class Job:
         application: int = 0,
     ) -> None:
         """`arguments` are those of `python`. With `control`, the job serves the process `application`."""
-        self.policy = policy.for_learning() if learn_file else policy
+        self.policy = policy.for_learning() if learn_file and not policy.learning else policy
         self.arguments = arguments
         self.audit_log = audit_log
         self.learn_file = learn_file

@@ -5,11 +5,12 @@ import gc
 import os
 import sys
 
-from pinfold._confine.job import CANNOT_START, READY, say
+from pinfold._confine.job import CANNOT_START, READY, frame, say
+from pinfold._errors import SandBoxError
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable, Sequence
+    from collections.abc import Callable
     from typing import NoReturn
 
     from pinfold._confine.job import Job
@@ -17,15 +18,15 @@ if TYPE_CHECKING:
 _STOPS = (_signal.SIGTSTP, _signal.SIGTTIN, _signal.SIGTTOU)
 
 
-def run(make_job: "Callable[[], Job]", not_ours: "Sequence[int]" = ()) -> "NoReturn":
+def run(make_job: "Callable[[], Job]", control: int | None = None) -> "NoReturn":
     """Run a job, and end as its program did. This process must have no other thread.
 
-    The supervisor makes the job, so that the fork comes early, while there is little memory to share and copy again.
-    `not_ours` are descriptors that only the supervisor should keep.
+    The fork comes first: we read the policy and place it on the host while the supervisor loads the kernel bindings.
+    `control` is the application's socket, if the job serves one.
     """
     gc.disable()  # All that start-up makes is kept, so a collection would only take time.
     try:
-        status = _watch(make_job, not_ours)
+        status = _watch(make_job, control)
     except OSError as error:
         say(f"cannot start: {error}")
         status = CANNOT_START
@@ -34,7 +35,7 @@ def run(make_job: "Callable[[], Job]", not_ours: "Sequence[int]" = ()) -> "NoRet
     os._exit(status if status >= 0 else 128 - status)
 
 
-def _watch(make_job: "Callable[[], Job]", not_ours: "Sequence[int]") -> int:
+def _watch(make_job: "Callable[[], Job]", control: int | None) -> int:
     _import_only_the_standard_library()
     _keep_descriptors_out()
     run_name = f"pinfold-{os.urandom(6).hex()}"
@@ -50,7 +51,7 @@ def _watch(make_job: "Callable[[], Job]", not_ours: "Sequence[int]") -> int:
             os.close(result)
             from pinfold._confine.supervisor import supervise
 
-            os.write(result_end, b"%d" % supervise(make_job, run_name, orders, blocked_before))
+            os.write(result_end, b"%d" % supervise(run_name, orders, control, blocked_before))
         except BrokenPipeError:
             pass  # The launcher was killed.
         except BaseException as error:
@@ -59,15 +60,22 @@ def _watch(make_job: "Callable[[], Job]", not_ours: "Sequence[int]") -> int:
             traceback.print_exception(error)
         finally:
             os._exit(0)
-    # A reader must see the end of a stream when the program closes it.
-    for descriptor in (0, 1, orders, result_end, *not_ours):
-        os.close(descriptor)
-    witness = _Witness(orders_end)
-    from pinfold._confine import folder, tree
+    os.close(orders)
+    from pinfold._confine import folder, preparation
+
+    try:
+        _send(orders_end, frame(preparation.prepare(make_job(), run_name)))
+    except (SandBoxError, OSError) as error:
+        _send(orders_end, frame(str(error) if isinstance(error, SandBoxError) else f"cannot start: {error}"))
+    from pinfold._confine import tree
 
     unrelated = set(tree.children()) - {supervisor}  # As after `job & exec pinfold run`.
     tree.adopt_orphans()
     _send(orders_end, READY)
+    # A reader must see the end of a stream when the program closes it.
+    for descriptor in (0, 1, result_end, *([] if control is None else [3, control])):
+        os.close(descriptor)
+    witness = _Witness(orders_end)
     while True:
         number = _signal.sigwait(every_signal)
         if os.waitpid(supervisor, os.WNOHANG)[0]:
@@ -87,7 +95,8 @@ def _watch(make_job: "Callable[[], Job]", not_ours: "Sequence[int]") -> int:
 
 def _send(orders_end: int, order: bytes) -> None:
     try:
-        os.write(orders_end, order)
+        while order:
+            order = order[os.write(orders_end, order) :]
     except BrokenPipeError:
         pass  # The supervisor has ended, and its SIGCHLD is on the way.
 

@@ -5,23 +5,54 @@ import site
 import sys
 
 from pinfold import _bootstrap, _session
-from pinfold._host.placing import PACKAGE, Program
+from pinfold._confine import folder
+from pinfold._host import programs, resolve
+from pinfold._host.placing import PACKAGE, Program, place
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from typing import Any
+
     from pinfold._confine.job import Job
     from pinfold._policy.files import FileRules
 
 
-def forwarded_variables(job: "Job") -> dict[str, str]:
+def prepare(job: "Job", run_name: str) -> "dict[str, Any]":
+    """Makes the run folder, and returns all that the supervisor needs, as builtins."""
+    run_folder = folder.choose(run_name)
+    folder.create(run_folder)
+    _compile_own_bytecode()
+    forwarded = _forwarded_variables(job)
+    program = _program_of(job, forwarded)
+    files = place(job.policy, program, run_folder)
+    return {
+        "job": {name: value for name, value in vars(job).items() if name != "policy"},
+        "rules": _session.pack(job.policy, files),
+        "folder": run_folder,
+        "import_roots": program.import_roots,
+        "command": [sys.executable, *_bootstrap.command(job.arguments, run_folder)],
+        "environment": _environment(job, forwarded, files, run_folder),
+        "executables": _executables(files),
+    }
+
+
+def _executables(files: "FileRules") -> list[str]:
+    """What the kernel must be able to execute besides the granted programs: the interpreter, and the loaders."""
+    found = {sys.executable}
+    for path in (sys.executable, *(g.path for g in files.grants if g.access == "exec" and g.kind == "file")):
+        # A program that a run could write chooses its own loader, which must not become readable by that.
+        if (loader := programs.loader(path)) and (files.deny_write(path) or not files.deny_read(resolve(loader))):
+            found.add(loader)
+    return [resolve(path) for path in found]
+
+
+def _forwarded_variables(job: "Job") -> dict[str, str]:
     host = dict(os.environ)
     return (host if job.policy.provider == "none" else job.policy.environment(host)) | job.environment
 
 
-def program_of(job: "Job", variables: dict[str, str]) -> Program:
+def _program_of(job: "Job", variables: dict[str, str]) -> Program:
     """What Python will open for itself in order to start the program."""
-    from pinfold._host import resolve
-
     _, kind, target, _ = _bootstrap.split(job.arguments)
     sources, modules, root = [*job.sources], [*job.modules], os.getcwd()
     if kind == "script" and os.path.isdir(target):
@@ -46,11 +77,11 @@ def homes(arguments: list[str]) -> list[str]:
     names = target.split(".") if kind == "module" else []
     packages = [os.path.join(*names[:depth]) for depth in range(len(names), 0, -1)]
     return [
-        folder for root in ("", *sys.path[1:]) for name in packages if os.path.isdir(folder := os.path.join(root, name))
+        home for root in ("", *sys.path[1:]) for name in packages if os.path.isdir(home := os.path.join(root, name))
     ]
 
 
-def environment(job: "Job", forwarded: dict[str, str], files: "FileRules", run_folder: str) -> dict[str, str]:
+def _environment(job: "Job", forwarded: dict[str, str], files: "FileRules", run_folder: str) -> dict[str, str]:
     policy = job.policy
     variables = {"HOME": run_folder + "/tmp", **forwarded}
     variables[_session.VARIABLE] = run_folder
@@ -63,29 +94,23 @@ def environment(job: "Job", forwarded: dict[str, str], files: "FileRules", run_f
         variables["PYTHONUSERBASE"] = site.getuserbase()
     if "PYTHONHOME" in os.environ and not sys.flags.ignore_environment:
         variables["PYTHONHOME"] = os.environ["PYTHONHOME"]
-    programs = [grant for grant in files.grants if grant.access == "exec"]
-    if programs:
-        from pinfold._host.programs import search_path
-
-        variables.setdefault("PATH", search_path(policy))
+    runs_programs = any(grant.access == "exec" for grant in files.grants)
+    if runs_programs:
+        variables.setdefault("PATH", programs.search_path(policy))
     if policy.provider == "subprocess":
         return variables
     if policy.rules_for("net") or policy.learning or job.audit_log:
         # glibc then asks over TCP, which reaches the supervisor, and for the name as given first.
         variables["RES_OPTIONS"] = "use-vc ndots:0"
-    if programs and os.path.exists("/etc/gitconfig") and files.deny_read("/etc/gitconfig"):
+    if runs_programs and os.path.exists("/etc/gitconfig") and files.deny_read("/etc/gitconfig"):
         variables["GIT_CONFIG_NOSYSTEM"] = "1"  # git stops at a configuration that it can see but not read.
     return variables
 
 
-def compile_own_bytecode() -> None:
+def _compile_own_bytecode() -> None:
     """Nothing inside may write it. Without it, as after uv or an editable install, every start would compile anew."""
     cached = f"{_bootstrap.BOOT_DIRECTORY}/__pycache__/sitecustomize.{sys.implementation.cache_tag}.pyc"
     if not (sys.dont_write_bytecode or sys.pycache_prefix or os.path.exists(cached)) and os.access(PACKAGE, os.W_OK):
         import compileall
 
         compileall.compile_dir(PACKAGE, quiet=2)
-
-
-def command(job: "Job", run_folder: str) -> list[str]:
-    return [sys.executable, *_bootstrap.command(job.arguments, run_folder)]

@@ -9,6 +9,7 @@ import errno
 import os
 
 from pinfold._confine import control
+from pinfold._confine.job import read_frame
 from pinfold._kernel.notify import fail
 from pinfold._policy import Policy
 
@@ -43,7 +44,7 @@ def start_rightless(context: "Context", channel: int) -> None:
         theirs.close()
 
     def drain(events: int) -> None:
-        if control.read_frame(ours.fileno()) is None:
+        if read_frame(ours.fileno()) is None:
             context.loop.forget(ours.fileno())
             ours.close()
 

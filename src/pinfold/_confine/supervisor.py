@@ -7,36 +7,36 @@ import os
 import select
 import sys
 
-from pinfold._confine import folder, inside, preparation, providers, tree
+from pinfold._confine import folder, inside, providers, tree
 from pinfold._confine.context import Context
-from pinfold._confine.job import CANNOT_START, READY, Job, Outcome, say
+from pinfold._confine.job import CANNOT_START, READY, Job, Outcome, read_frame, say
 from pinfold._confine.plan import Plan, limits_of
 from pinfold._errors import SandBoxError
-from pinfold._host.placing import place
-from pinfold._session import Session
+from pinfold._session import Session, unpack
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable
+    from typing import Any
 
 _SECONDS_AFTER_SIGTERM = 5
 
 
-def supervise(make_job: "Callable[[], Job]", run_name: str, orders: int, blocked_signals: list[int]) -> int:
-    """`orders` brings the launcher's signals, and closes when the launcher dies. Returns the status of the run."""
-    try:
-        job = make_job()
-    except SandBoxError as error:
-        say(str(error))
-        return CANNOT_START
+def supervise(run_name: str, orders: int, control: int | None, blocked_signals: list[int]) -> int:
+    """Returns the status of the run.
+
+    `orders` brings the prepared job or the reason why there is none, then signals, and closes when the launcher dies.
+    """
+    launcher, run_folder = os.getppid(), folder.choose(run_name)
+    if sys.platform == "linux":  # Loaded while we would only wait.
+        __import__("pinfold._confine", fromlist=["filter", "view", "supervised"])
+    prepared = read_frame(orders)
     supervisor = None
-    run_folder = failure = ""
+    failure = prepared if isinstance(prepared, str) else ""
     outcome = Outcome(CANNOT_START)
     try:
-        run_folder = folder.choose(run_name)
-        folder.create(run_folder)
-        supervisor = _Supervisor(job, run_folder, blocked_signals)
-        outcome = supervisor.run(orders)
+        if isinstance(prepared, dict):
+            supervisor = _Supervisor(prepared, launcher, blocked_signals)
+            outcome = supervisor.run(orders)
     except SandBoxError as error:
         failure = str(error)
     except OSError as error:
@@ -49,10 +49,10 @@ def supervise(make_job: "Callable[[], Job]", run_name: str, orders: int, blocked
                 outcome = supervisor.context.outcome or outcome
         finally:
             folder.remove(run_folder)
-    if job.control is not None:
+    if control is not None:
         from pinfold._confine.control import send_end
 
-        send_end(job.control, outcome, failure)
+        send_end(control, outcome, failure)
     elif failure:
         say(failure)
     elif supervisor:
@@ -62,18 +62,16 @@ def supervise(make_job: "Callable[[], Job]", run_name: str, orders: int, blocked
 
 
 class _Supervisor:
-    def __init__(self, job: Job, run_folder: str, blocked_signals: list[int]) -> None:
-        self._job = job
-        self._launcher = os.getppid()
-        preparation.compile_own_bytecode()
-        forwarded = preparation.forwarded_variables(job)
-        program = preparation.program_of(job, forwarded)
-        files = place(job.policy, program, run_folder)
-        self.context = Context(job, files, run_folder, program.import_roots)
-        variables = preparation.environment(job, forwarded, files, run_folder)
-        self._recipe = inside.Recipe(preparation.command(job, run_folder), variables, blocked_signals)
+    def __init__(self, prepared: "dict[str, Any]", launcher: int, blocked_signals: list[int]) -> None:
+        policy, files = unpack(prepared["rules"])
+        self._job = Job(policy, **prepared["job"])
+        self._launcher = launcher
+        self._executables = prepared["executables"]
+        self.context = Context(self._job, files, prepared["folder"], prepared["import_roots"])
+        self._recipe = inside.Recipe(prepared["command"], prepared["environment"], blocked_signals)
         self._child = 0
         self._is_stopped = False
+        self._is_backed = False  # By a launcher that could clean up after us.
 
     def run(self, orders: int) -> Outcome:
         context, loop = self.context, self.context.loop
@@ -89,12 +87,11 @@ class _Supervisor:
             context.limits = Limits(context)
             context.limits.prepare(self._recipe)
         tree.adopt_orphans()
-        if os.read(orders, 1) != READY:
-            return Outcome(-_signal.SIGKILL)
         too_early = _signal.sigpending() - {
             _signal.SIGCHLD,
             _signal.SIGCONT,
         }  # For the group, before the program was in it.
+        self._orders = orders
         self._start()
         self._step_aside()
         for number in too_early:
@@ -149,6 +146,9 @@ class _Supervisor:
         Session(context.folder, context.policy, context.files, provider, context.records is not None).save()
         if abi:
             self._plan(provider, abi)
+        if not self._is_backed and os.read(self._orders, 1) != READY:
+            raise SandBoxError("the launcher died")
+        self._is_backed = True
         channel, far_end = _socket.socketpair(_socket.AF_UNIX, _socket.SOCK_SEQPACKET if abi else _socket.SOCK_STREAM)
         try:
             if provider in ("unshare", "bwrap"):
@@ -174,7 +174,6 @@ class _Supervisor:
 
     def _plan(self, provider: str, abi: int) -> None:
         from pinfold._confine.filter import verdicts
-        from pinfold._host.programs import loader
         from pinfold._kernel import landlock, seccomp
 
         context, recipe = self.context, self._recipe
@@ -190,12 +189,7 @@ class _Supervisor:
         recipe.traps_sends = plan.datagrams
         recipe.seccomp_filter = seccomp.compile_filter(verdicts(plan))
         recipe.rights = dict(plan.rights)
-        named = [grant.path for grant in context.files.grants if grant.access == "exec" and grant.kind == "file"]
-        # A program that a run could write chooses its own loader, which must not become readable by that.
-        fixed = [loader(path) for path in (sys.executable, *named) if context.files.deny_write(path)]
-        known = [path for path in map(loader, named) if path and not context.files.deny_read(os.path.realpath(path))]
-        for path in filter(None, [sys.executable, *fixed, *known]):
-            path = os.path.realpath(path)
+        for path in self._executables:
             recipe.rights[path] = recipe.rights.get(path, 0) | landlock.READ_FILE | landlock.EXECUTE
 
     def _await_exec(self) -> str:
