@@ -10,7 +10,7 @@ import sys
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
-    from types import FrameType
+    from types import CodeType, FrameType
     from typing import Any
 
 PROGRAM, LIBRARY, PINFOLD = "program", "library", "pinfold"
@@ -48,7 +48,7 @@ def kind(frame: "FrameType") -> str:
     if by_file is not PROGRAM:
         if code is _AS_PROGRAM:
             return PROGRAM
-        if is_guard(frame):
+        if namespace.get("__package__") == __package__ and _is_guard_code(code):
             return PINFOLD
         # A module may have left sys.modules, or put another object in its place.
         if _is_module(namespace) or getattr(namespace.get("__spec__"), "origin", "") in (code.co_filename, "frozen"):
@@ -96,9 +96,10 @@ def outside_guards(frame: "FrameType | None") -> "FrameType | None":
 
 def is_guard(frame: "FrameType") -> bool:
     """Not by sys.modules: a guard that the program took out of it would pass for Pinfold making its own call."""
-    if frame.f_globals.get("__package__") != __package__:
-        return False
-    code = frame.f_code
+    return frame.f_globals.get("__package__") == __package__ and _is_guard_code(frame.f_code)
+
+
+def _is_guard_code(code: "CodeType") -> bool:
     return code is not _AS_PROGRAM and code.co_filename.startswith((_PACKAGE, "<frozen "))
 
 

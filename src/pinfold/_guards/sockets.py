@@ -8,6 +8,7 @@ import errno
 import sys
 
 from pinfold._guards import hook, wrapping
+from pinfold._session import current
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -32,10 +33,11 @@ _guards: "list[NetworkGuard]" = []
 
 def _guard() -> "NetworkGuard":
     if not _guards:
-        from pinfold._guards.call_rules import session
         from pinfold._guards.network import NetworkGuard
 
-        _guards.append(NetworkGuard(session()))
+        session = current()
+        assert session is not None
+        _guards.append(NetworkGuard(session))
         for event, method in _EVENTS.items():
             hook.replace(event, getattr(_guards[0], method))
     return _guards[0]

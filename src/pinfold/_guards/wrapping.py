@@ -146,7 +146,7 @@ def _create_builtin(original: "Function", spec: object) -> object:
 
 def _find_own_module(arguments: "tuple[Any, ...]") -> None:
     """Guards load parts of Pinfold late, which must work with `sys.meta_path` emptied, by the program or at exit."""
-    if arguments[0].startswith("pinfold") and _EXTERNAL.PathFinder not in (sys.meta_path or ()):
+    if arguments[0].partition(".")[0] == "pinfold" and _EXTERNAL.PathFinder not in (sys.meta_path or ()):
         if sys.meta_path is None:  # `__del__` methods still run after the interpreter has dropped all modules.
             sys.modules.update(_kept_for_exit)
         _own_module(arguments[0])
@@ -155,7 +155,7 @@ def _find_own_module(arguments: "tuple[Any, ...]") -> None:
 def _own_module(name: str) -> "ModuleType | None":
     parent_name, _, child = name.rpartition(".")
     if sys.modules.get(name) is None and parent_name and (parent := _own_module(parent_name)):
-        if type(known := vars(parent).get(child)) is _MODULE:
+        if type(known := vars(parent).get(child)) is _MODULE and known.__name__ == name:
             sys.modules[name] = known
             return known
         stem = name.replace(".", "/").replace("pinfold", sys.modules["pinfold"].__path__[0], 1)
