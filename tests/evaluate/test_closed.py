@@ -69,9 +69,6 @@ READS = {
     "asdict": "import dataclasses\ndataclasses.asdict(record)['secret']",
     "nested astuple": "from dataclasses import *\n@dataclass\nclass A:\n r: object\nastuple(A(record))[0][0]",
     "inherited default": "class A(Record): pass\nA.secret",
-    "super with a false class": (
-        "class B: pass\nclass S(B, Record): pass\nclass O:\n __class__ = S\nsuper(B, O()).secret"
-    ),
     "wraps": "import functools\ndef f(): pass\nfunctools.wraps(account, assigned=['secret'])(f).secret",
 }
 

@@ -11,6 +11,7 @@ from types import (
     CodeType,
     FrameType,
     FunctionType,
+    MappingProxyType,
     MethodDescriptorType,
     ModuleType,
     TracebackType,
@@ -20,7 +21,7 @@ from typing import TYPE_CHECKING, Any
 
 from pinfold._evaluate import groups, methods
 from pinfold._evaluate.budget import allocate
-from pinfold._evaluate.classes import FORWARDERS
+from pinfold._evaluate.classes import FORWARDERS, STAND_INS, as_member
 from pinfold._evaluate.formatting import format_fields, format_size, formatter_class
 from pinfold._evaluate.lazy import meter
 from pinfold._evaluate.ownership import INERT_BASES, is_own, is_own_class, judged, note_own_attribute
@@ -60,7 +61,10 @@ def _instance_dict(value: Any) -> dict[str, Any]:
 
 
 def _locate(value: Any, name: str) -> tuple[Any, type | None]:
-    """Return the object that the attribute belongs to, and the class that defines it, if one does."""
+    """Return the object that the attribute belongs to, and the class that defines it, if one does.
+
+    None of the source's code runs here, so the answer holds for a read that follows at once.
+    """
     kind = type(value)
     classes = kind.__mro__
     if kind is super:
@@ -71,9 +75,10 @@ def _locate(value: Any, name: str) -> tuple[Any, type | None]:
     elif issubclass(kind, type):
         classes = value.__mro__ + classes
     owner = next((cls for cls in classes if name in vars(cls)), None)
-    if owner and kind is not super and not issubclass(kind, type) and name in _instance_dict(value):
-        if not hasattr(type(vars(owner)[name]), "__set__"):
-            return value, None  # The instance's own entry comes first.
+    if owner and kind is not super and not issubclass(kind, type) and (entries := _instance_dict(value)):
+        if set(map(type, entries)) == {str} and name in entries:
+            if not any("__set__" in vars(cls) for cls in type(vars(owner)[name]).__mro__):
+                return value, None  # The instance's own entry comes first.
     return value, owner
 
 
@@ -130,6 +135,12 @@ class Attributes:
         receiver, owner = self._judge(value, name)
         if name == "__dict__":
             return self.variables(receiver)
+        if name == "__new__" and owner in STAND_INS:  # A real instance must not lead around its class's stand-in.
+            return STAND_INS[owner].__new__
+        if name == "__class_getitem__" and not issubclass(type(receiver), type):
+            raise refusal(name, "through an instance it would give the class")
+        if is_own(receiver) and _locate(value, name)[1] is not owner:  # Judging can run the source's hooks.
+            raise refusal(name, "it changed while it was being read")
         found = getattr(value, name)
         if name == "__class__" and issubclass(type(found), type):
             return self._language.classes.class_of_value(found)
@@ -219,6 +230,8 @@ class Attributes:
             self._language.modules.require_reachable(value)
         elif issubclass(kind, _INTERNALS):
             raise refusal(kind.__name__, "it is one of the interpreter's internals, which no rule opens")
+        elif kind is MappingProxyType:  # `proxy == other` hands the dictionary behind it to `other.__eq__`.
+            return MappingProxyType(dict(value))
         return meter(value) if kind is range else value
 
     def is_readable(self, value: Any, name: str) -> bool:
@@ -245,7 +258,14 @@ class Attributes:
         """A class pattern reads the attribute itself, so nothing may need to stand in for it."""
         if not issubclass(type(value), (type, ModuleType, super)) and not is_magic(name):
             owner = self._judge(value, name)[1]
-            if owner is None or is_own_class(owner) or not (name in _OWN_RECEIVER or self._guard_of(owner, name)):
+            if owner is None or is_own_class(owner):
+                # An earlier part of the pattern could remove it, and so uncover what it shadows.
+                owner = next((cls for cls in type(value).__mro__ if name in vars(cls) and not is_own_class(cls)), None)
+                if owner is None:
+                    return
+                self._language.require("eval-attribute", name, implied=groups.group_of(owner, name) in self._allowed)
+            found = getattr(value, name, None) if groups.is_listed(owner) else None
+            if not (name in _OWN_RECEIVER or self._guard_of(owner, name)) and self.vet(found) is found:
                 return
         raise refusal(name, "a class pattern cannot read this attribute; use a guard with the dot")
 
@@ -274,7 +294,7 @@ class Attributes:
     def write(self, value: Any, name: object, new: Any, /) -> None:
         name = exact_name(name)
         self.check_write(value, name)
-        setattr(value, name, new)
+        setattr(value, name, as_member(name, new) if issubclass(type(value), type) else new)
 
     def delete(self, value: Any, name: object, /) -> None:
         name = exact_name(name)

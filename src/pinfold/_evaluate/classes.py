@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
 from pinfold._evaluate import groups
-from pinfold._evaluate.budget import allocate
+from pinfold._evaluate.budget import allocate, reserve, timed_turns
 from pinfold._evaluate.lazy import Range
 from pinfold._evaluate.ownership import ADOPTER, Adopter, adopt, is_own, source_frame
 from pinfold._evaluate.reports import refusal
@@ -56,7 +56,12 @@ def checked_class(real: Any, check: Callable[..., int]) -> type:
         size = check(*args, **kwargs)
         return allocate(size, real, *args, **kwargs) if cls is stand_in else real.__new__(cls, *args, **kwargs)
 
-    stand_in = _StandIn(real.__name__, (real,), {"__new__": __new__, "__module__": real.__module__, "__slots__": ()})
+    def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
+        reserve(check(*args, **kwargs))
+        real.__init__(self, *args, **kwargs)
+
+    members = {"__new__": __new__, **({"__init__": __init__} if "__init__" in vars(real) else {})}
+    stand_in = _StandIn(real.__name__, (real,), {**members, "__module__": real.__module__, "__slots__": ()})
     _real_classes[stand_in] = real
     STAND_INS[real] = stand_in
     return stand_in
@@ -80,18 +85,67 @@ def _inert(real: type) -> type:
 
 
 def check_bases(bases: tuple[Any, ...], metaclass: Any = type) -> None:
-    # An object of the source's could give one `__mro_entries__` to this check and another to Python.
-    if any(is_own(base) and not issubclass(type(base), type) for base in bases):
-        raise TypeError("bases must be types")
-    resolved = types.resolve_bases(bases)
-    for base in resolved:
+    for base in bases:
         if not issubclass(type(base), type):
             raise TypeError("bases must be types")
-        if issubclass(base, _UNSAFE_BASES) or isinstance(base, _Metaclass):
+        is_field = groups.class_name(base) == "dataclasses.Field"  # `dataclass` pastes its name into code.
+        if is_field or issubclass(base, _UNSAFE_BASES) or isinstance(base, _Metaclass):
             raise refusal(base.__name__, "evaluated source may not subclass it")
-    for each in (metaclass, *map(type, resolved)):
+    for each in (metaclass, *map(type, bases)):
         if not any(each is known for known in METACLASSES):
             raise refusal(getattr(each, "__name__", "metaclass"), "this metaclass is not known to be safe")
+
+
+class _MeteredMember:
+    """With `__next__ = int`, C would iterate for ever and never enter a function of the source's."""
+
+    def __init__(self, member: Any) -> None:
+        self._member = member
+
+    def __get__(self, instance: Any, owner: Any = None) -> Any:
+        next(timed_turns())
+        bind = getattr(type(self._member), "__get__", None)
+        return bind(self._member, instance, owner) if bind else self._member
+
+
+def as_member(name: str, value: Any) -> Any:
+    """What a class of the source's holds for this value."""
+    if name not in ("__next__", "__getitem__") or value is None:
+        return value
+    return value if type(value) is types.FunctionType and is_own(value) else _MeteredMember(value)
+
+
+def _seal(members: dict[str, Any]) -> None:
+    """Judge the members of a class that is about to be made."""
+    for name in members.keys() & {"__class__", "__dict__"}:  # Guards and libraries believe what these say.
+        raise refusal(name, "a class of the source's may not define it")
+    if "__slots__" in members:
+        slots = members["__slots__"]
+        if type(slots) not in (str, tuple, list, dict):
+            slots = members["__slots__"] = tuple(slots)
+        for name in [slots] if type(slots) is str else slots:
+            if type(name) is not str:
+                raise TypeError("__slots__ items must be strings")
+            if is_magic(name) and name not in ("__dict__", "__weakref__"):
+                raise refusal(name, "it may not be a slot")
+    for name in members.keys() & {"__next__", "__getitem__"}:
+        members[name] = as_member(name, members[name])
+
+
+class _Statement:
+    """The metaclass that Python gets for one `class` statement. It sees the very bases and members that are used."""
+
+    def __init__(self, metaclass: Any) -> None:
+        self._metaclass = metaclass
+
+    def __prepare__(self, name: str, bases: tuple[Any, ...], /, **keywords: Any) -> Any:
+        check_bases(bases, self._metaclass)
+        self._metaclass, members, _ = types.prepare_class(name, bases, {**keywords, "metaclass": self._metaclass})
+        return members
+
+    def __call__(self, name: str, bases: tuple[Any, ...], members: dict[str, Any], /, **keywords: Any) -> Any:
+        _seal(members)
+        return self._metaclass(name, bases, members, **keywords)
 
 
 class ClassMaker:
@@ -129,10 +183,8 @@ class ClassMaker:
 
     def build(self, body: Any, name: str, /, *bases: Any, **keywords: Any) -> Any:
         chosen = keywords.pop("metaclass", self.type)
-        if chosen is not self.type:
-            keywords["metaclass"] = abc.ABCMeta if chosen is self.abstract else chosen
-        check_bases(bases, keywords.get("metaclass", type))
-        return adopt(builtins.__build_class__(body, name, *bases, **keywords))
+        statement = _Statement(type if chosen is self.type else abc.ABCMeta if chosen is self.abstract else chosen)
+        return adopt(builtins.__build_class__(body, name, *bases, metaclass=statement, **keywords))
 
     def _metaclass(self, real: type) -> Any:
         maker = self
@@ -155,6 +207,7 @@ class ClassMaker:
                 members = dict(args[2])
                 maker.check_members(members)
                 check_bases(args[1])
+                _seal(members)
                 return adopt(real(args[0], args[1], {ADOPTER: Adopter(), **members}, **keywords))
 
         return Meta(real.__name__, (), {"__module__": real.__module__})

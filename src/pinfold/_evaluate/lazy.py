@@ -12,6 +12,7 @@ from types import GeneratorType
 from typing import TYPE_CHECKING, Any
 
 from pinfold._evaluate.budget import reserve, timed_turns, turns
+from pinfold._evaluate.operators import count_of
 
 if TYPE_CHECKING:
     _Compress = compress[Any]
@@ -68,7 +69,8 @@ class Range:
         return self._range.index(value) if type(value) is int else operator.indexOf(iter(self), value)
 
     def __eq__(self, other: object) -> bool:
-        return bool(self._range == unwrap(other))
+        other = unwrap(other)  # Any other class's `__eq__` would be handed the real range.
+        return self._range == other if type(other) is range else NotImplemented
 
     def __hash__(self) -> int:
         return hash(self._range)
@@ -141,21 +143,23 @@ def metered_class(real: Any, check: Callable[..., object] | None = None) -> type
     return stand_in
 
 
+_SELF_FEEDING: tuple[type, ...] = (type(iter([])), type(iter(bytearray())))
+
+
 def guarded_iter(*args: Any) -> Any:
     iterator = iter(*args)
     # `a.extend(iter(a))` feeds itself for ever, and `iter(int, 1)` never ends.
-    return Metered(iterator, timed_turns()) if len(args) == 2 or type(args[0]) in (list, bytearray) else iterator
+    return Metered(iterator, timed_turns()) if len(args) == 2 or type(iterator) in _SELF_FEEDING else iterator
 
 
 def _reserve_slots(*args: Any, **kwargs: Any) -> None:
     """These iterators allocate a table as long as their integer argument."""
-    counts = [operator.index(each) for each in (*args, *kwargs.values()) if hasattr(type(each), "__index__")]
-    reserve(64 * max(counts, default=0) * len(args))
+    reserve(64 * max(map(count_of, (*args, *kwargs.values())), default=0) * len(args))
 
 
 def _tee(iterable: Iterable[Any], n: int = 2, /) -> tuple[Any, ...]:
     _reserve_slots(n)
-    return itertools.tee(iterable, n)
+    return itertools.tee(timed_loop(iterable), n)
 
 
 def itertools_stand_ins() -> dict[str, Any]:

@@ -5,6 +5,7 @@ A guard is called as `guard(method, receiver, *args, **kwargs)`, where `method` 
 
 from collections import Counter, deque
 from collections.abc import Callable
+from types import MethodType
 from typing import Any
 
 from pinfold._evaluate.budget import allocate, current, reserve, timed_turns
@@ -96,6 +97,26 @@ def _draw(method: Any, receiver: Any, /, *args: Any, **kwargs: Any) -> Any:
     return method(*args, **kwargs)
 
 
+class _Watched:
+    """Stands for a generator in a method that draws until a number fits, which for some arguments none does."""
+
+    def __init__(self, generator: Any) -> None:
+        self._generator = generator
+
+    def random(self) -> Any:
+        current().check()
+        return self._generator.random()
+
+    def __getattr__(self, name: str) -> Any:
+        from random import Random
+
+        return MethodType(getattr(Random, name), self)
+
+
+def _variate(name: str) -> Guard:
+    return lambda method, receiver, /, *args, **kwargs: getattr(_Watched(receiver), name)(*args, **kwargs)
+
+
 def _operator(name: str, reflected: bool) -> Guard:
     if reflected:
         return _sized(lambda right, left, *modulus: PRICES[name](left, right, *modulus))
@@ -122,6 +143,8 @@ def _build() -> dict[tuple[str, str], Guard]:
         (_RANDOM, "randbytes", _sized(_first_argument)),
         (_RANDOM, "choices sample", _draw),
     ]
+    for name in ("betavariate", "gammavariate", "lognormvariate", "normalvariate", "vonmisesvariate"):
+        rows.append((_RANDOM, name, _variate(name)))
     for name in PRICES:
         rows.append(((*_SEQUENCES, *_NUMBERS), f"__{name}__ __i{name}__", _operator(name, False)))
         rows.append(((*_SEQUENCES, *_NUMBERS), f"__r{name}__", _operator(name, True)))

@@ -3,9 +3,11 @@
 import math
 import operator
 from collections.abc import Callable
+from types import WrapperDescriptorType
 from typing import Any
 
 from pinfold._evaluate.budget import SMALL, allocate, current, reserve
+from pinfold._evaluate.reports import refusal
 from pinfold._evaluate.text import percent_size, size_of
 
 _WORD = 1 << 64
@@ -22,12 +24,31 @@ def bits_of(value: Any) -> int:
     return 0
 
 
+def _may_change(value: Any) -> bool:
+    """Whether its `__index__` could give one number to a price and another to the operation."""
+    for cls in () if issubclass(type(value), int) else type(value).__mro__:
+        if "__index__" in vars(cls):
+            method = vars(cls)["__index__"]
+            return type(method) is not WrapperDescriptorType or method.__name__ != "__index__"
+    return False
+
+
 def count_of(value: Any) -> int:
     """The value as a length or a width, or 0 if it cannot be one."""
+    if type(value) is int:
+        return value
+    if _may_change(value):
+        raise refusal("__index__", "a size must be an int here; convert it with int()")
     try:
         return operator.index(value) if hasattr(type(value), "__index__") else 0
     except TypeError:
         return 0
+
+
+def _as_count(value: Any, sequence: Any, method: str) -> Any:
+    """One side of a product. A count of repeats is asked for its number only once."""
+    is_count = size_of(sequence) and _may_change(value) and not hasattr(type(value), method)
+    return operator.index(value) if is_count else value
 
 
 def expect_bits(bits: float) -> None:
@@ -123,6 +144,8 @@ def _guard(apply: Binary, name: str) -> Binary:
                 return apply(left, right)
         elif type(left) is float and (type(right) is float or type(right) is int):
             return apply(left, right)
+        if name == "mul" and type(left) is not int and type(right) is not int:
+            left, right = _as_count(left, right, "__mul__"), _as_count(right, left, "__rmul__")
         return allocate(price(left, right), apply, left, right)
 
     return guarded

@@ -96,6 +96,6 @@ EXPORTS = {module: frozenset(names.split()) for module, names in _NAMES.items()}
 STAND_INS = {
     **dict.fromkeys(["decimal", "fractions", "math", "random", "statistics"], "numbers"),
     **dict.fromkeys(["abc", "collections", "copy", "dataclasses", "enum", "functools", "typing"], "objects"),
-    **dict.fromkeys(["itertools", "json", "operator", "string", "textwrap"], "data"),
+    **dict.fromkeys(["heapq", "itertools", "json", "operator", "string", "textwrap"], "data"),
     "re": "patterns",
 }

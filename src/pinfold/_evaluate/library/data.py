@@ -19,6 +19,12 @@ if TYPE_CHECKING:
 _itertools = functools.cache(lazy.itertools_stand_ins)
 
 
+def heapq_stand_ins(language: "Language") -> dict[str, Any]:
+    import heapq
+
+    return {"merge": lambda *iterables, **options: heapq.merge(*map(lazy.timed_loop, iterables), **options)}
+
+
 def itertools_stand_ins(language: "Language") -> dict[str, Any]:
     return _itertools()
 

@@ -101,8 +101,14 @@ def _decimal() -> dict[str, Any]:
             return decimal.getcontext().copy()
         if budget.undo is None:
             budget.undo = functools.partial(decimal.setcontext, decimal.getcontext())
-            decimal.setcontext(decimal.getcontext().copy())
+            context = decimal.getcontext().copy()
+            context.Emax = min(context.Emax, budget.limits.bits // _BITS_IN_A_DIGIT)  # `int` writes out every digit.
+            decimal.setcontext(context)
         return decimal.getcontext()
+
+    def price(*args: Any, **kwargs: Any) -> int:
+        own_context()
+        return _price_exponent(*args, **kwargs)
 
     def set_precision(_: object, digits: int) -> None:
         seconds = (count_of(digits) / 5000) ** 3  # What `ln` and `exp` take.
@@ -126,7 +132,7 @@ def _decimal() -> dict[str, Any]:
             context.prec, context.rounding = saved
 
     WRITABLE_CLASSES.add(Context)
-    number = checked_class(decimal.Decimal, _price_exponent)
+    number = checked_class(decimal.Decimal, price)
     return {"Decimal": number, "getcontext": Context, "localcontext": localcontext}
 
 

@@ -7,7 +7,7 @@ import functools
 import importlib.util
 import typing
 from collections.abc import Callable, Mapping
-from types import FunctionType
+from types import BuiltinFunctionType, FunctionType, MethodType, SimpleNamespace
 from typing import TYPE_CHECKING, Any
 from unicodedata import normalize
 
@@ -115,18 +115,24 @@ def _private_copy_module() -> Any:
         def make_same_kind(*args: Any) -> Any:
             current().check()
             made = make(*args)
-            if is_own(original) and not is_own(made):
-                raise refusal("copy", "copying one of the source's objects gave some other object")
+            if type(made) is not type(original) and any(part is not None for part in parts[1:]):
+                if not is_own_class(type(made)):
+                    raise refusal("copy", "copying an object gave one of some other class")
             return made
 
         return reconstruct(original, memo, make_same_kind, *parts)
 
     def find_hook(value: Any, name: str, *default: Any) -> Any:
-        # The memo holds the private state of everything copied so far, so the source's hook gets an empty one.
+        # The memo holds the private state of everything copied so far, and any hook may lead to the source.
         hook = getattr(value, name, *default)
-        return (lambda memo: hook({})) if hook and name == "__deepcopy__" and is_own(value) else hook
+        return (lambda memo: hook({})) if hook and name == "__deepcopy__" else hook
 
-    vars(module).update(_reconstruct=checked, getattr=find_hook)
+    def set_slot(value: Any, name: str, new: Any) -> None:
+        if type(name) is not str or is_magic(name):
+            raise refusal("copy", "the state of an object names a special attribute")
+        setattr(value, name, new)
+
+    vars(module).update(_reconstruct=checked, getattr=find_hook, setattr=set_slot)
     return module
 
 
@@ -140,34 +146,53 @@ def copy_stand_ins(language: "Language") -> dict[str, Any]:
     return {"copy": module.copy, "deepcopy": deepcopy, "Error": module.Error}
 
 
-def dataclasses_stand_ins(language: "Language") -> dict[str, Any]:
+def _check_field(cls: type, name: Any) -> None:
+    """Each name is pasted into generated code, and read from the class."""
+    if type(name) is not str or not name.isidentifier() or name != normalize("NFKC", name) or name.startswith("__"):
+        raise refusal(str(name), "it is not a plain field name")
+    definer = next((base for base in cls.__mro__ + type(cls).__mro__ if name in vars(base)), cls)
+    if not is_own_class(definer):
+        raise refusal(name, "a field may not take its default from a class that the source did not define")
+
+
+@functools.cache
+def _private_dataclass() -> Any:
+    """`dataclass`, with the two steps replaced in which it would evaluate text that a class can supply."""
     import dataclasses
     import inspect
 
-    read = language.attributes.read
+    def signature(cls: type, **options: Any) -> object:
+        init = vars(cls).get("__init__")
+        is_generated = type(init) is FunctionType and init.__code__.co_filename == "<string>" and not vars(init)
+        return inspect.signature(MethodType(init, cls), **options) if init and is_generated else ""
+
+    def get_field(cls: type, name: Any, *details: Any) -> Any:
+        _check_field(cls, name)  # Only now: the source's hooks can change the annotations until the last moment.
+        return vars(dataclasses)["_get_field"](cls, name, *details)
+
+    namespace = vars(dataclasses) | {"inspect": SimpleNamespace(**vars(inspect) | {"signature": signature})}
+    namespace["_get_field"] = get_field
+    for name in ("dataclass", "_process_class"):
+        real = namespace[name]
+        namespace[name] = FunctionType(real.__code__, namespace, name, real.__defaults__)
+        namespace[name].__kwdefaults__ = real.__kwdefaults__
+    return namespace["dataclass"]
+
+
+def dataclasses_stand_ins(language: "Language") -> dict[str, Any]:
+    import copy
+    import dataclasses
+    import inspect
+
+    read, process = language.attributes.read, _private_dataclass()
 
     def dataclass(cls: Any = None, /, **options: Any) -> Any:
         if cls is None:
             return lambda cls: dataclass(cls, **options)
         _require_own(cls, "dataclass")
-        # Each name is pasted into generated code, and read from the class.
-        annotations = _annotations(cls)
-        if len(annotations) > _MAX_FIELDS:
+        if len(_annotations(cls)) > _MAX_FIELDS:
             raise ValueError(f"a dataclass may have at most {_MAX_FIELDS} fields")
-        for name in annotations:
-            if (
-                type(name) is not str
-                or not name.isidentifier()
-                or name != normalize("NFKC", name)
-                or name.startswith("__")
-            ):
-                raise refusal(str(name), "it is not a plain field name")
-            definer = next((base for base in cls.__mro__ + type(cls).__mro__ if name in vars(base)), cls)
-            if not is_own_class(definer):
-                raise refusal(name, "a field may not take its default from a class that the source did not define")
-        if annotations:
-            cls.__annotations__ = annotations  # Nothing of the source's can change this copy.
-        return adopt(dataclasses.dataclass(cls, **options))
+        return adopt(process(cls, **options))
 
     def _annotations(cls: type) -> dict[str, Any]:
         try:
@@ -191,7 +216,7 @@ def dataclasses_stand_ins(language: "Language") -> dict[str, Any]:
         if not is_own(value):
             for each in found:
                 language.require("eval-attribute", each.name)
-        return found
+        return tuple(map(copy.copy, found))  # `dataclass` renames a field that it is given as a default.
 
     def asdict(obj: Any, *, dict_factory: Any = dict) -> Any:
         fields(obj)
@@ -208,13 +233,19 @@ def dataclasses_stand_ins(language: "Language") -> dict[str, Any]:
     return {"dataclass": dataclass, "fields": fields, "asdict": asdict, "astuple": astuple, "replace": replace}
 
 
+def _is_library_new(member: Any) -> bool:
+    function = member.__func__ if type(member) is staticmethod else member
+    if type(function) is FunctionType:
+        return function.__code__.co_name == "__new__" and not is_own(function)
+    return type(function) is BuiltinFunctionType and function.__name__ == "__new__"
+
+
 class _EnumType(enum.EnumType):
     def __new__(cls, name: str, bases: tuple[type, ...], members: Any, **options: Any) -> Any:
         check_bases(bases)
-        inherited = [vars(each) for base in bases for each in base.__mro__ if is_own_class(each)]
-        for namespace in (members, *inherited):
+        for namespace in (members, *(vars(each) for base in bases for each in base.__mro__)):
             # Enum sets attributes on whatever `__new__` returns.
-            if namespace.get("__new__", enum.Enum.__new__) is not enum.Enum.__new__ or "__new_member__" in members:
+            if not _is_library_new(namespace.get("__new__", object.__new__)) or "__new_member__" in members:
                 raise refusal("__new__", "an enumeration of the source's may not define it; use __init__")
         return super().__new__(cls, name, bases, members, **options)
 
