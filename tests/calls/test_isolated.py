@@ -1,6 +1,7 @@
 """`eval-isolation=process`."""
 
 import os
+import sys
 import tomllib
 from pathlib import Path
 
@@ -8,7 +9,8 @@ import pytest
 
 import pinfold
 from pinfold import Policy, guarded_eval
-from pinfold._calls import isolated
+from pinfold._calls import isolated, protocol
+from support.project import eventually
 
 pytestmark = pytest.mark.kernel
 
@@ -51,10 +53,31 @@ def test_what_no_budget_sees_is_still_stopped(work, limit):
     assert guarded_eval("1 + 1", policy=POLICY) == 2
 
 
+def test_a_worker_that_answers_early_does_not_see_the_next_evaluation():
+    result = protocol.RESULT
+
+    def stay():
+        link = sys.stdout._link
+        link.send(result, "early")
+        link.receive()
+        link.send(result, "overheard")
+
+    assert guarded_eval("stay()", names={"stay": stay}, policy=POLICY) == "early"
+    assert guarded_eval("secret", names={"secret": "its own"}, policy=POLICY) == "its own"
+
+
+def test_what_crashes_python_does_not_reach_the_caller():
+    source = "t = ()\nfor _ in range({}): t = (t,)\nbool({{t}})"
+    policy = Policy.parse("eval-preset=agent\neval-isolation=process\neval-timeout=60s")
+    with pytest.raises(pinfold.SandBoxCrashError):
+        guarded_eval(source.format(1_000_000), mode="exec", policy=policy)
+    assert guarded_eval(source.format(10), mode="exec", policy=policy)
+
+
 def test_a_sandbox_that_died_while_idle_is_replaced():
     guarded_eval("1", policy=POLICY)
     isolated._idle[-1]._template.box._launcher.kill()
-    isolated._idle[-1].channel.poll(20)
+    assert eventually(isolated._idle[-1].channel.has_hung_up)
     assert guarded_eval("2", policy=POLICY) == 2
 
 

@@ -12,7 +12,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from pinfold._calls.protocol import Request
-from pinfold._calls.wire.decode import decode, decode_header
+from pinfold._calls.wire.decode import Late, decode, decode_header
 from pinfold._calls.wire.format import HEADER
 from pinfold._errors import SandBoxProtocolError
 
@@ -45,9 +45,13 @@ def deadline(seconds: float | None) -> float:
     return math.inf if seconds is None else time.monotonic() + seconds
 
 
-def check_deadline(until: float) -> None:
+def _is_late(until: float) -> bool:
     cancelled = cancellation.get()
-    if time.monotonic() >= until or (cancelled and cancelled.is_set()):
+    return time.monotonic() >= until or (cancelled is not None and cancelled.is_set())
+
+
+def check_deadline(until: float) -> None:
+    if _is_late(until):
         raise Expired
 
 
@@ -97,7 +101,10 @@ class Channel:
         assert self._header
         (kind, body_size, size), payload = self._header, self._buffer
         self._expect(HEADER.size, None)
-        return Message(kind, *decode(payload, body_size), size)
+        try:
+            return Message(kind, *decode(payload, body_size, lambda: _is_late(until)), size)
+        except Late:
+            raise Expired from None
 
     def receive_bytes(self, size: int, until: float) -> bytes:
         self._expect(size, None)

@@ -3,6 +3,7 @@
 Only a class that the caller has already loaded is used, and none of its constructors runs.
 """
 
+import abc
 import contextlib
 import functools
 import os
@@ -17,6 +18,10 @@ _PINFOLD = os.path.dirname(os.path.dirname(__file__)) + "/"
 _MAX_TEXT = 100_000  # Characters of a message or a traceback.
 _MAX_MEMBERS = 1000  # Exceptions in a group, at all depths.
 _MAX_LINEAGE = 50
+_MAX_NAME = 200
+_MAX_FIELDS = 200
+# A field that reaches into a value or has a computed width, or any large width, for `str.format` or `%`.
+_TEMPLATE = r"\{[^{}:.\[]*+(?:[.\[]|:[^{}]{0,12}(?:\{|\d{5}))|[%)][-#0 +]*+\d{0,4}\.?(?:\*|\d{5})"
 _MAX_POSITION = 1_000_000  # Python draws a SyntaxError's carets up to whatever column it is told.
 
 # What built-in exceptions keep outside `args` and `__dict__`.
@@ -107,17 +112,21 @@ def rebuild(description: object) -> Exception:
 
 def _rebuild(description: Any, classes: dict[tuple[str, str], type], count: Callable[[], int]) -> Exception:
     count()
-    lineage, message = description["lineage"][:_MAX_LINEAGE], _text(description["message"])
-    module, name = map(_text, lineage[0])
+    message = _text(description["message"])
+    lineage = [
+        (_text(module)[:_MAX_NAME], _text(name)[:_MAX_NAME])
+        for module, name in _list(description["lineage"])[:_MAX_LINEAGE]
+    ]
+    module, name = lineage[0]
     error: Any
     if ("builtins", "Exception") not in lineage:
         error = SandBoxBaseExceptionError(f"the sandboxed code raised {name}{': ' if message else ''}{message}")
         error.exception_type = name if module == "builtins" else f"{module}.{name}"
         error.code = description.get("code")
     else:
-        members = [_rebuild(member, classes, count) for member in description.get("members", ())]
+        members = [_rebuild(member, classes, count) for member in _list(description.get("members", []))]
         error = _nearest(lineage, classes, description, members)
-    vars(error)["__sandbox_denials__"] = [_text(line) for line in description.get("denied", ())]
+    vars(error)["__sandbox_denials__"] = [_text(line) for line in _list(description.get("denied", []))]
     if text := _text(description.get("traceback", "")):
         vars(BaseException)["__cause__"].__set__(error, RemoteTraceback("in the sandbox:\n" + text.rstrip()))
     return error  # type: ignore[no-any-return]
@@ -131,13 +140,42 @@ def _nearest(lineage: Any, classes: dict[tuple[str, str], type], description: De
             continue
         with contextlib.suppress(TypeError):  # Classes of native extensions may refuse both ways.
             if key == lineage[0] and (members or description.get("is_whole")):
-                return _instantiate(cls, description, members)
+                if _can_print(error := _instantiate(cls, description, members)):
+                    return error
             if key == lineage[0] and cls.__str__ is BaseException.__str__:  # type: ignore[comparison-overlap]
                 return _instantiate(cls, description | {"args": None}, members)
             error = _instantiate(_stand_in(cls, *lineage[0]), description, members)
             vars(error)["_description"] = description
             return error
     raise LookupError
+
+
+def _can_print(error: BaseException) -> bool:
+    """A class's own `__str__` may use an attribute as a template, whose fields would read the application's objects."""
+    method = type(error).__str__
+    if isinstance(method, types.WrapperDescriptorType):
+        return True
+    formats = not str(getattr(method, "__module__", "")).startswith("pinfold.")  # Ours use no text as a template.
+    if _may_unfold([error.args, vars(error)], formats):
+        return False
+    try:
+        str(error)
+    except Exception:
+        return False
+    return True
+
+
+def _may_unfold(value: object, formats: bool) -> bool:
+    """Whether printing could make far more of it: as a template, or by going through a range or a network."""
+    if isinstance(value, str):
+        import re
+
+        return formats and (value.count("{") + value.count("%") > _MAX_FIELDS or bool(re.search(_TEMPLATE, value)))
+    if isinstance(value, dict):
+        return _may_unfold(list(value.items()), formats)
+    if isinstance(value, list | tuple | set | frozenset):
+        return any(_may_unfold(part, formats) for part in value)
+    return hasattr(value, "__iter__") and not isinstance(value, bytes | bytearray)
 
 
 def _instantiate(cls: Any, description: Description, members: list[Any]) -> Any:
@@ -154,7 +192,7 @@ def _instantiate(cls: Any, description: Description, members: list[Any]) -> Any:
         error = native.__new__(cls)
         BaseException.args.__set__(error, args)  # type: ignore[attr-defined]
     _set_attributes(error, description.get("attributes", {}))
-    if denials := [Denial(*data) for data in description.get("denials", ())[:_MAX_MEMBERS]]:
+    if denials := rebuild_denials(description.get("denials", []))[:_MAX_MEMBERS]:
         vars(error).update(denial=denials[0], **({"denials": tuple(denials)} if isinstance(error, SyntaxError) else {}))
     return error
 
@@ -176,7 +214,7 @@ def _set_attributes(error: BaseException, attributes: dict[str, Any]) -> None:
                 vars(base)[name].__set__(error, value)
     for name, value in attributes.items():
         if name == "__notes__":
-            vars(error)[name] = [_text(note) for note in value]
+            vars(error)[name] = [_text(note) for note in _list(value)]
         elif not name.startswith("__") and name != "denial" and not callable(getattr(cls, name, None)):
             if name not in _slots(cls):
                 vars(error)[name] = value
@@ -186,6 +224,20 @@ def _text(value: object) -> str:
     if not isinstance(value, str):
         raise TypeError
     return value
+
+
+def _list(value: object) -> list[Any]:
+    """Other data can be far longer than its message: a range, an IP network, or a text as its characters."""
+    if not isinstance(value, list):
+        raise TypeError
+    return value
+
+
+def rebuild_denials(described: object) -> list[Denial]:
+    """Raises TypeError if they are not denials."""
+    if not all(isinstance(data, tuple) for data in _list(described)):
+        raise TypeError
+    return [Denial(*data) for data in _list(described)]
 
 
 def _loaded_classes() -> dict[tuple[str, str], type]:
@@ -203,14 +255,24 @@ def _loaded_classes() -> dict[tuple[str, str], type]:
     }
 
 
+class _Unannounced:
+    """Comes first among a stand-in's bases, so that a worker's names enter no registry of subclasses."""
+
+    def __init_subclass__(cls) -> None:
+        pass
+
+
 @functools.lru_cache(256)
 def _stand_in(base: type, module: str, name: str) -> type:
     namespace = {
         "_stands_in": True,
-        "__module__": module[:200],
-        "__qualname__": name[:200],
+        "__module__": module,
+        "__qualname__": name,
         "__str__": lambda self: self._description["message"],
         "__repr__": lambda self: f"{type(self).__name__}({str(self)!r})",
         "__reduce__": lambda self: (rebuild, (self._description,)),
     }
-    return type(name[:200].rpartition(".")[2], (base,), namespace)
+    make: Any = abc.ABCMeta.__new__ if isinstance(base, abc.ABCMeta) else type.__new__  # Not the metaclass's own.
+    has_hook = any("__init_subclass__" in vars(cls) for cls in base.__mro__[:-1])
+    bases = (_Unannounced, base) if has_hook else (base,)
+    return make(type(base), name.rpartition(".")[2], bases, namespace)  # type: ignore[no-any-return]

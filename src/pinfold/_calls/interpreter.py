@@ -65,6 +65,7 @@ class Interpreter:
         self._timeout = check_timeout(timeout)
         self._preload = check_preload(preload)
         self._shipper = Shipper(self.policy, by_value=True, preloaded=self._preload)
+        self._tool_shipper = Shipper(self.policy, by_value=True, preloaded=self._preload, code_only=True)
         self._lock = threading.RLock()
         self._template: Template | None = None
         self._worker: Worker | None = None
@@ -93,7 +94,7 @@ class Interpreter:
             assert self._worker
             self._is_running = True
             try:
-                result = _Run(self._worker, self._shipper, tools, self._wait_for).complete(request, seconds)
+                result = _Run(self._worker, self._tool_shipper, tools, self._wait_for).complete(request, seconds)
             finally:
                 self._is_running = False
             cancelled = cancellation.get()
@@ -175,7 +176,7 @@ class _Run:
         denials, traceback = result.denials, result.traceback
         if isinstance(result.error, SandBoxError) and result.error.denial and result.error.denial not in denials:
             denials = [*denials, result.error.denial]
-        if result.error and (self._is_late or result.state_lost):
+        if result.error is not None and (self._is_late or result.state_lost):
             place = traceback.rstrip().removesuffix("KeyboardInterrupt") if self._is_late else ""
             traceback = f"{place}{type(result.error).__name__}: {result.error}"
         stdout, stderr = (
@@ -253,7 +254,7 @@ def _read_result(message: Message) -> RunResult:
                     value=value,
                     error=error,
                     traceback=traceback.rstrip() if isinstance(traceback, str) else "",
-                    denials=[Denial(*data) for data in denials],
+                    denials=failures.rebuild_denials(denials),
                     images=images,
                 )
     raise SandBoxProtocolError("the sandbox sent an invalid result")

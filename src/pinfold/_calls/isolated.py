@@ -3,7 +3,7 @@
 import contextlib
 import os
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from pinfold._calls import failures, protocol
@@ -17,7 +17,7 @@ from pinfold._session import current
 
 _GRACE_SECONDS = 0.5  # The worker's own budgets come first: they can say where the source was.
 _MAX_IDLE = 4
-_PRELOAD = ("pinfold._evaluate", *FOR_RESULTS)
+_PRELOAD = ("pinfold._calls.evaluator", *FOR_RESULTS)
 
 
 class _Evaluator:
@@ -34,9 +34,28 @@ class _Evaluator:
                 raise SandBoxCrashError("the sandbox for eval-isolation=process did not start") from None
         else:
             policy = Policy.parse(f"python-import=*\npython-api=ALLOW:threads\nos-sandbox={provider}")
-            self._template = Template(policy, preload=_PRELOAD, verb="evaluate")
+            self._template = Template(policy, preload=_PRELOAD, verb="fork evaluators")
             self._template.start()
             self.channel = self._template.channel
+
+    @property
+    def is_usable(self) -> bool:
+        if self._template:
+            return self._template.is_open and not self.channel.has_hung_up()
+        return not self.channel.poll()
+
+    @contextlib.contextmanager
+    def worker(self) -> Iterator[Channel]:
+        """A worker that has answered must not stay to see the next request. Only an unconfined caller can end it."""
+        if self._template is None:
+            yield self.channel
+            return
+        worker = self._template.fork()
+        try:
+            yield worker.channel
+        finally:
+            worker.end()
+        self._template.fork_ahead()
 
     def close(self) -> None:
         if self._template:
@@ -55,11 +74,12 @@ def evaluate(
     pickled = Shipper(language, by_value=True).pack(dict(names))
     request = protocol.request("evaluate", (language.to_data(), str(source), profile, mode, int(max_alloc)), pickled)
     evaluator = _take(policy.provider)
-    until = deadline(timeout + _GRACE_SECONDS)
     try:
-        evaluator.channel.send(request, until)
-        while (message := evaluator.channel.receive(until)).kind == protocol.LOG:
-            show(0, message.value if isinstance(message.value, str) else "")
+        with evaluator.worker() as channel:
+            until = deadline(timeout + _GRACE_SECONDS)
+            channel.send(request, until)
+            while (message := channel.receive(until)).kind == protocol.LOG:
+                show(0, message.value if isinstance(message.value, str) else "")
         if message.has_records or message.kind not in (protocol.RESULT, protocol.ERROR):
             raise SandBoxProtocolError("the sandbox sent an invalid result")
     except BaseException as error:
@@ -82,7 +102,7 @@ def evaluate(
 def _take(provider: str) -> _Evaluator:
     with contextlib.suppress(IndexError):
         while evaluator := _idle.pop():
-            if evaluator.key == (provider, os.getpid()) and not evaluator.channel.poll():
+            if evaluator.key == (provider, os.getpid()) and evaluator.is_usable:
                 return evaluator
             evaluator.close()
     return _Evaluator(provider)

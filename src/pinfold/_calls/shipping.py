@@ -31,6 +31,8 @@ _PINFOLD = os.path.dirname(os.path.dirname(__file__)) + "/"
 _HEADER = ("__name__", "__file__", "__package__", "__path__")
 _SCALARS = frozenset({type(None), bool, int, float, str, bytes})
 _CACHED_FUNCTION = type(functools.cache(len))
+_CODE = (types.ModuleType, type, types.FunctionType, types.BuiltinFunctionType, _CACHED_FUNCTION)
+_ENVIRON = type(os.environ)
 
 Pickled = list[bytes | memoryview]
 Reduction = tuple[Any, ...]
@@ -53,7 +55,11 @@ _outlining = threading.RLock()
 
 
 class Shipper:
-    def __init__(self, policy: Policy, *, by_value: bool = False, preloaded: Iterable[str] = ()) -> None:
+    def __init__(
+        self, policy: Policy, *, by_value: bool = False, preloaded: Iterable[str] = (), code_only: bool = False
+    ) -> None:
+        """With `code_only`, a function takes along only those of its globals that are modules, classes or functions."""
+        self.code_only = code_only
         self.policy = policy
         self.by_value = by_value
         self._imported = {*preloaded, *(rule.value for rule in policy.rules_for("python-import"))} - {"__main__"}
@@ -135,7 +141,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
     def reducer_override(self, obj: Any) -> Any:
         if not isinstance(obj, (type, types.FunctionType, _CACHED_FUNCTION)):
-            return NotImplemented
+            return (unpacking.own_environment, (obj is not os.environ,)) if type(obj) is _ENVIRON else NotImplemented
         entry = vars(obj).get("__sandbox__")
         if entry is not None and entry.wrapper is obj:
             return unpacking.nested, (entry.function, not entry.may_run_under(self._shipper.policy))
@@ -182,7 +188,11 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             namespace = self._namespace(module, names)
         else:
             namespace = self._shared.setdefault(id(home), _header(home))
-            variables = {name: _as_import(home[name], attribute_names) for name in names if name in home}
+            variables = {
+                name: _as_import(home[name], attribute_names)
+                for name in names
+                if name in home and (not self._shipper.code_only or isinstance(home[name], _CODE))
+            }
         closure = function.__closure__ or ()
         cells = tuple(self._shared.setdefault(id(cell), _Call(unpacking.make_cell)) for cell in closure)
         contents = {

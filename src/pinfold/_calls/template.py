@@ -37,16 +37,22 @@ def main() -> None:
     if verb == "evaluate":
         _evaluate_for_ever(link)
     elif _Forker().serve():
+        if verb == "fork evaluators":
+            _evaluate_once(link)
         future_worker.serve()
 
 
 def _evaluate_for_ever(link: worker.Link) -> None:
     """One worker after another, on the template's own channel: a caller that is confined cannot pass descriptors."""
-    from pinfold._calls import evaluator
-
     while pid := os.fork():
         if status := os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]):
             os._exit(status if status > 0 else 128 - status)
+    _evaluate_once(link)
+
+
+def _evaluate_once(link: worker.Link) -> None:
+    from pinfold._calls import evaluator
+
     try:
         evaluator.answer_one(link)
         os._exit(0)

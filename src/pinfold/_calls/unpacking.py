@@ -3,6 +3,7 @@
 import builtins
 import linecache
 import marshal
+import os
 import sys
 import types
 from collections.abc import Callable
@@ -102,6 +103,11 @@ def import_for_program(name: str, *submodules: str) -> types.ModuleType:
     for module in (name, *submodules):
         call_as_program(__import__, module)
     return sys.modules[name]
+
+
+def own_environment(as_bytes: bool) -> object:
+    """Stands for the application's `os.environ`, of which only `env=` rules let anything in."""
+    return os.environb if as_bytes else os.environ
 
 
 def namespace_of_library(name: str) -> dict[str, Any]:

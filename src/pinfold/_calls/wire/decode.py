@@ -1,6 +1,6 @@
 """Turns a hostile worker's bytes into a value, or raises SandBoxProtocolError. This is the trust boundary."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Annotated, Any
 
 import msgspec
@@ -16,7 +16,9 @@ from pinfold._errors import SandBoxProtocolError
 _COST_OF_BODY_BYTE = 3  # Beyond the byte itself: one wide character makes a whole string four bytes a character.
 _COST_OF_ITEM = 64
 _COST_OF_CONTAINER = 128
+_COST_BETWEEN_CHECKS = 2**20  # Of the call's deadline.
 
+_MAX_BYTES_BESIDE_A_DECIMAL = 4096  # Comparing an integer with a Decimal takes quadratic time, and cannot be stopped.
 _MAX_NESTED_SETS = 2  # Comparing colliding sets of colliding sets of ... could not be stopped.
 
 _Steps = Annotated[list[int], msgspec.Meta(max_length=2 * format.MAX_VALUES + 2)]
@@ -34,16 +36,22 @@ def decode_header(header: bytes | bytearray) -> tuple[int, int, int]:
     return kind, body_size, size
 
 
-def decode(payload: memoryview, body_size: int) -> tuple[Any, bool]:
+class Late(Exception):
+    """The call's time ran out during decoding."""
+
+
+def decode(payload: memoryview, body_size: int, is_late: Callable[[], bool] = bool) -> tuple[Any, bool]:
     """The value, and whether it holds a `Record`. A large array keeps `payload` as its memory."""
     try:
-        decoder = _Decoder(payload, body_size)
+        decoder = _Decoder(payload, body_size, is_late)
         value = decoder.value(0, 0)
         if next(decoder.steps, None) is not None or (decoder.next_atom, decoder.end) != (
             len(decoder.atoms),
             len(payload),
         ):
             raise Malformed("data after the end of the value")
+    except Late:
+        raise
     except Exception as error:  # Constructors reject bad parts with all kinds of exception.
         reason = str(error)[:200] or "it ends too early"
         raise SandBoxProtocolError(f"the sandbox sent an invalid message: {reason}") from None
@@ -51,7 +59,7 @@ def decode(payload: memoryview, body_size: int) -> tuple[Any, bool]:
 
 
 class _Decoder:
-    def __init__(self, payload: memoryview, body_size: int) -> None:
+    def __init__(self, payload: memoryview, body_size: int, is_late: Callable[[], bool]) -> None:
         steps, self.atoms = _unpack(payload[:body_size])
         self.steps = iter(steps)
         self.next_atom = 0
@@ -60,7 +68,8 @@ class _Decoder:
         self.values = 0
         self.cost = len(payload) + _COST_OF_BODY_BYTE * body_size
         self.tables = Tables()
-        self.has_records = False
+        self.has_records = self.has_decimal = self.has_huge_integer = False
+        self.is_late, self.next_check = is_late, self.cost + _COST_BETWEEN_CHECKS
 
     def value(self, depth: int, sets: int) -> Any:
         """`sets` counts the sets and dictionary keys that this value is part of."""
@@ -113,6 +122,10 @@ class _Decoder:
             raise Malformed(
                 f"a value that would take more than {format.MAX_DECODED:,} bytes of memory, or as much work"
             )
+        if self.cost > self.next_check:
+            self.next_check = self.cost + _COST_BETWEEN_CHECKS
+            if self.is_late():
+                raise Late
 
     def fill(self, table: Any, entries: Sequence[object]) -> Any:
         self.charge(_COST_OF_CONTAINER + _COST_OF_ITEM * len(entries))
@@ -135,9 +148,13 @@ class _Decoder:
         # A small array gets a copy, so that it does not keep a large message alive.
         return arrays.build(dtype, shape, blob if 2 * len(blob) > len(self.payload) else bytearray(blob))
 
-    def of_kind(self, name: object, *parts: object) -> object:
+    def of_kind(self, name: object, *parts: Any) -> object:
         kind = find_kind(name) if isinstance(name, str) else None
         if kind is None or not all(type(part) in types for part, types in zip(parts, kind.parts, strict=True)):
             raise Malformed("a value of an unknown type")
+        self.has_decimal |= name == "decimal.Decimal"
+        self.has_huge_integer |= name == "builtins.int" and len(parts[0]) > _MAX_BYTES_BESIDE_A_DECIMAL
+        if self.has_decimal and self.has_huge_integer:
+            raise Malformed(f"a Decimal together with an integer of more than {8 * _MAX_BYTES_BESIDE_A_DECIMAL:,} bits")
         self.charge(kind.cost(*parts))
         return kind.build(*parts)

@@ -115,6 +115,12 @@ def _cost_of_hashing(labels: Any) -> int:
     return len(labels) ** 2 // 2
 
 
+def _cost_of_frequency(column: Column, frequency: str | None) -> int:
+    """pandas checks a calendar's frequency, such as business hours, with a step of Python for each label."""
+    is_fixed = not frequency or frequency.lstrip("-0123456789") in ("D", "h", "min", "s", "ms", "us", "ns")
+    return 0 if is_fixed else _OBJECT_COST * sum(part.size for part in column if isinstance(part, np.ndarray))
+
+
 def _short(frequency: str) -> str:
     if len(frequency) > _MAX_FREQUENCY:
         raise Malformed("an unknown frequency")
@@ -180,7 +186,7 @@ KINDS = {
         lambda index: (_split_column(index), [index.name], getattr(index, "freqstr", None)),
         (tuple, list, (str, type(None))),
         lambda column, name, frequency: _build_index(column, name[0], frequency),
-        lambda column, *_: _cost(column),
+        lambda column, _, frequency: _cost(column) + _cost_of_frequency(column, frequency),
     ),
     "pandas.RangeIndex": Kind(
         lambda index: (range(index.start, index.stop, index.step), [index.name]),

@@ -5,6 +5,7 @@ The annotation is the application's, so a worker can only choose among the class
 
 import collections.abc
 import enum
+import ipaddress
 import sys
 import types
 import typing
@@ -13,6 +14,8 @@ from typing import Any
 
 from pinfold._calls.wire.format import Malformed, Unsendable
 from pinfold._calls.wire.tables import Tables
+
+_MAX_LAZY_ITEMS = 65_536  # In all the ranges and networks of one model.
 
 
 class Record:
@@ -163,6 +166,8 @@ def _build_dataclass(cls: Any, content: dict[Any, Any], hints: dict[str, Any], t
     if not content.keys() <= fields.keys():
         raise Unsendable(f"the sandbox returned a {cls.__name__} with fields that the class does not have")
     values = {name: rebuild(value, hints.get(name), tables) for name, value in content.items()}
+    if hasattr(cls, "__pydantic_fields__"):
+        _check_lazy_items(cls, values, hints)
     # The constructor gets its chance to reject the values, but must not convert them a second time.
     instance = cls(**{name: value for name, value in values.items() if fields[name].init})
     for name, value in values.items():
@@ -170,9 +175,34 @@ def _build_dataclass(cls: Any, content: dict[Any, Any], hints: dict[str, Any], t
     return instance
 
 
+def _check_lazy_items(cls: type, values: dict[str, Any], hints: dict[str, Any]) -> None:
+    """Where pydantic expects a collection it goes through any iterable, and "::/0" has 2**128 items."""
+    if sum(_lazy_items(value, hints.get(name)) for name, value in values.items()) > _MAX_LAZY_ITEMS:
+        raise Unsendable(
+            f"the sandbox returned a {cls.__name__} with a huge range or network in a field of another type"
+        )
+
+
+def _lazy_items(value: Any, hint: Any) -> int:
+    cls = type(value)
+    if cls in (range, ipaddress.IPv4Network, ipaddress.IPv6Network):
+        options = list(_options(hint))
+        is_named = any(getattr(option, "__name__", "") in (cls.__name__, "IPvAnyNetwork") for option in options)
+        if is_named and not any(map(typing.get_origin, options)):
+            return 0
+        return len(value) if cls is range else int(value.num_addresses)
+    if isinstance(value, dict):
+        key_hint, item_hint = _item_hints(hint, cls, 2)
+        return sum(_lazy_items(key, key_hint) + _lazy_items(item, item_hint) for key, item in value.items())
+    if cls in (list, tuple, set, frozenset, collections.deque):
+        return sum(map(_lazy_items, value, _item_hints(hint, cls, len(value))))
+    return 0
+
+
 def _build_model(cls: Any, content: dict[Any, Any], given: list[Any], tables: Tables) -> Any:
     hints = {name: field.annotation for name, field in cls.model_fields.items()}
     values = {name: rebuild(value, hints.get(name), tables) for name, value in content.items()}
+    _check_lazy_items(cls, values, hints)
     data = values.get("root") if cls.__pydantic_root_model__ else values
     model = cls.model_validate(data, by_alias=False, by_name=True)
     model.model_fields_set.intersection_update(name for name in given if isinstance(name, str))
