@@ -3,6 +3,7 @@
 import errno
 import os
 
+from pinfold._confine.plan import REFUSED_MODES
 from pinfold._kernel.namespaces import ANY_NAMESPACE
 from pinfold._kernel.seccomp import (
     ALLOW,
@@ -125,14 +126,14 @@ def _files(plan: "Plan") -> dict[str, Verdict]:
             (NOTIFY, [equals(flags, os.O_TRUNC, _ACCESS_BITS | os.O_TRUNC)]),
             (
                 _EPERM,
-                [has_any(flags, os.O_CREAT | os.O_TMPFILE & ~os.O_DIRECTORY), has_any(flags + 1, plan.refused_modes)],
+                [has_any(flags, os.O_CREAT | os.O_TMPFILE & ~os.O_DIRECTORY), has_any(flags + 1, REFUSED_MODES)],
             ),
             (NOTIFY, [has_any(flags, plan.trapped_open_flags)]),
             (NOTIFY if plan.traps_every_open else ALLOW, []),
         ]
 
     traps_writes = plan.traps_every_open or plan.trapped_open_flags & os.O_WRONLY
-    creating: Verdict = [(_EPERM, [has_any(1, plan.refused_modes)]), (NOTIFY if traps_writes else ALLOW, [])]
+    creating: Verdict = [(_EPERM, [has_any(1, REFUSED_MODES)]), (NOTIFY if traps_writes else ALLOW, [])]
     return {"open": opening(1), "openat": opening(2), "creat": creating}
 
 

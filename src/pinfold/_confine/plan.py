@@ -17,6 +17,8 @@ if TYPE_CHECKING:
 LIMITS = (
     "limit-time limit-cpu limit-memory limit-processes limit-open-files limit-file-size limit-output"
 ).split()  # fmt: skip
+# Such a file would hand any local user all the rights that the sandbox withholds.
+REFUSED_MODES = stat.S_ISUID | stat.S_ISGID
 WRITING_FLAGS = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
 
 
@@ -35,8 +37,6 @@ class Plan:
         self.scopes_signals = abi >= landlock.ABI_WITH_SCOPES
         self.learning = policy.learning
         self.limits = limits_of(policy)
-        # A set-user-ID file of root's would hand any local user all that the sandbox withholds.
-        self.refused_modes = stat.S_ISUID | stat.S_ISGID if os.geteuid() == 0 else 0
         self.rights: dict[str, int] = {}
         self.runs_programs = self.learning or any(grant.access == "exec" for grant in files.grants)
         # Landlock's rule on /proc/self covers the first process only. The others get theirs from the supervisor, or

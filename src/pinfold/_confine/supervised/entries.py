@@ -4,6 +4,7 @@ import errno
 import os
 import stat
 
+from pinfold._confine.plan import REFUSED_MODES
 from pinfold._confine.supervised.paths import AT_EMPTY_PATH, Place, hold, is_visible, own_name, take_umask
 from pinfold._errors import Denial
 from pinfold._kernel.notify import Call, fail
@@ -76,7 +77,7 @@ class Entries:
 
     def _make_node(self, call: Call, place: Place, mode: int) -> None:
         self._check_new(call, place, self._files.deny_change(place.path))
-        if stat.S_IFMT(mode & 0xFFFF) in (stat.S_IFCHR, stat.S_IFBLK) or mode & self._context.plan.refused_modes:
+        if stat.S_IFMT(mode & 0xFFFF) in (stat.S_IFCHR, stat.S_IFBLK) or mode & REFUSED_MODES:
             raise fail(errno.EPERM)
         take_umask(call)
         _in_parent(place, lambda parent, name: os.mknod(name, mode & 0xFFFF, dir_fd=parent))

@@ -3,6 +3,7 @@
 import errno
 import os
 
+from pinfold._confine.plan import REFUSED_MODES
 from pinfold._confine.supervised.paths import AT_EMPTY_PATH, AT_SYMLINK_NOFOLLOW, hold, is_visible, own_name
 from pinfold._kernel.notify import Call, fail, signed
 from pinfold._kernel.raw import AT_FDCWD, syscall
@@ -57,7 +58,7 @@ class Metadata:
     def _change(self, call: Call, target: bytes, values: tuple[int, ...]) -> None:
         name = call.name
         if "chmod" in name:
-            if values[0] & self._context.plan.refused_modes and not os.path.isdir(target):
+            if values[0] & REFUSED_MODES and not os.path.isdir(target):
                 raise fail(errno.EPERM)
             syscall("fchmodat", AT_FDCWD, target, values[0] & 0o7777)
         elif "chown" in name:
