@@ -258,3 +258,10 @@ def test_the_source_may_still_shadow_what_it_inherits(agent):
         found
     """
     assert agent(source) == (1, 2, 1, 2)
+
+
+def test_a_copy_does_not_take_the_meter_off_an_iterator(agent):
+    source = "import copy, itertools\nlen(list({}(itertools.permutations('abc'))))"
+    with pytest.raises(TypeError, match="cannot copy"):
+        agent(source.format("copy.copy"))
+    assert agent(source.format("iter")) == 6

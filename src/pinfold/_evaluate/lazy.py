@@ -9,7 +9,7 @@ import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import compress
 from types import GeneratorType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from pinfold._evaluate.budget import reserve, timed_turns, turns
 from pinfold._evaluate.operators import count_of
@@ -22,6 +22,9 @@ else:
 
 class Metered(_Compress):
     __slots__ = ()
+
+    def __reduce__(self) -> NoReturn:  # The inherited one would give `copy` the iterator without its meter.
+        raise TypeError(f"cannot copy a {type(self).__name__!r} iterator; use itertools.tee")
 
 
 class Range:
