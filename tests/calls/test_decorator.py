@@ -74,7 +74,8 @@ def test_each_function_has_its_own_rights(tmp_path, any_provider):
     with pytest.raises(OSError, match="to allow it, add: expose-ro=") as caught:
         read_a(tmp_path / "b")
     hidden = any_provider in ("unshare", "bwrap")
-    assert type(caught.value) is (pinfold.RuleFileNotFoundError if hidden else pinfold.RulePermissionError)
+    assert isinstance(caught.value, pinfold.RuleFileNotFoundError) and isinstance(caught.value, PermissionError)
+    assert isinstance(caught.value, FileNotFoundError) == hidden
     assert (caught.value.errno, caught.value.denial.target) == (2 if hidden else 13, str(tmp_path / "b"))
 
 

@@ -12,7 +12,14 @@ from collections.abc import Callable
 from typing import Any
 
 from pinfold._calls.wire.encode import encode
-from pinfold._errors import Denial, SandBoxBaseExceptionError, SandBoxError, SandBoxProtocolError, sandbox_denials
+from pinfold._errors import (
+    Denial,
+    SandBoxBaseExceptionError,
+    SandBoxError,
+    SandBoxProtocolError,
+    restore_either,
+    sandbox_denials,
+)
 
 _PINFOLD = os.path.dirname(os.path.dirname(__file__)) + "/"
 _MAX_TEXT = 100_000  # Characters of a message or a traceback.
@@ -138,6 +145,7 @@ def _nearest(lineage: Any, classes: dict[tuple[str, str], type], description: De
         cls = classes.get(key)
         if cls is None:
             continue
+        cls = restore_either(cls, lineage)
         with contextlib.suppress(TypeError):  # Classes of native extensions may refuse both ways.
             if key == lineage[0] and (members or description.get("is_whole")):
                 if _can_print(error := _instantiate(cls, description, members)):
