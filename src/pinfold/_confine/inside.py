@@ -1,6 +1,7 @@
 """The last steps before the program: they run in its own process, and end in its exec.
 
 Until that exec they talk to the supervisor over `channel`, in packets whose first byte is one of the kinds below.
+The supervisor sends one packet: the seccomp filter.
 """
 
 import _signal
@@ -22,6 +23,7 @@ FAILED = b"F"  # With the reason.
 NO_NAMESPACES = b"N"  # With the reason. Nothing has run, so another provider may be tried.
 STATUS = b"S"  # From process 1, with the program's wait status.
 CLOSED = -1
+_MAX_FILTER = 4096 * 8
 
 
 class Recipe:
@@ -36,7 +38,6 @@ class Recipe:
         # The kernel base, which the providers `subprocess` and `none` leave out.
         self.abi = 0
         self.rights: dict[str, int] = {}
-        self.seccomp_filter = b""
         self.traps_sends = False
 
 
@@ -44,7 +45,7 @@ def become_program(recipe: Recipe, channel: int) -> "NoReturn":
     try:
         for number, descriptor in recipe.redirections.items():
             os.dup2(descriptor, number)
-        if recipe.seccomp_filter:
+        if recipe.abi:
             _confine(recipe, channel)
         if recipe.resource_limits:
             _limit_resources(recipe.resource_limits)
@@ -149,9 +150,12 @@ def _install_filter(recipe: Recipe, channel: int, held: list[int]) -> None:
             os._exit(1)
         sender.detach()
 
+    program = os.read(channel, _MAX_FILTER)
+    if not program:
+        os._exit(1)  # The supervisor has died.
     send = _on_unfiltered_thread(hand_over) if recipe.traps_sends else hand_over
     try:
-        held.insert(0, seccomp.install(recipe.seccomp_filter))
+        held.insert(0, seccomp.install(program))
     except OSError as error:
         cause = "another supervisor already watches this process" if error.errno == errno.EBUSY else str(error)
         remedy = "start Pinfold outside other sandboxes, and on WSL2 without mirrored networking"

@@ -28,7 +28,8 @@ def supervise(run_name: str, orders: int, control: int | None, blocked_signals: 
     """
     launcher, run_folder = os.getppid(), folder.choose(run_name)
     if sys.platform == "linux":  # Loaded while we would only wait.
-        __import__("pinfold._confine", fromlist=["filter", "view", "supervised"])
+        __import__("pinfold._confine", fromlist=["view"])
+        __import__("pinfold._kernel.seccomp")
     prepared = read_frame(orders)
     supervisor = None
     failure = prepared if isinstance(prepared, str) else ""
@@ -143,9 +144,11 @@ class _Supervisor:
     def _start_with(self, provider: str, abi: int) -> str:
         """Returns why the host refused this provider's namespaces, if it did."""
         context, recipe = self.context, self._recipe
-        Session(context.folder, context.policy, context.files, provider, context.records is not None).save()
+        session = Session(context.folder, context.policy, context.files, provider, context.records is not None)
         if abi:
             self._plan(provider, abi)
+        else:
+            session.save()
         if not self._is_backed and os.read(self._orders, 1) != READY:
             raise SandBoxError("the launcher died")
         self._is_backed = True
@@ -170,11 +173,24 @@ class _Supervisor:
         finally:
             far_end.close()
         self._channel = channel
-        return self._await_listener() if abi else self._await_exec()
+        if not abi:
+            return self._await_exec()
+        # While the child builds its view and its Landlock rules. It cannot go on without the filter.
+        session.save()
+        self._send_filter()
+        return self._await_listener()
+
+    def _send_filter(self) -> None:
+        from pinfold._confine.filter import verdicts
+        from pinfold._kernel.seccomp import compile_filter
+
+        try:
+            self._channel.send(compile_filter(verdicts(self.context.plan)), _socket.MSG_NOSIGNAL)
+        except ConnectionError:
+            pass  # The child has given up, and has left its reason on the channel.
 
     def _plan(self, provider: str, abi: int) -> None:
-        from pinfold._confine.filter import verdicts
-        from pinfold._kernel import landlock, seccomp
+        from pinfold._kernel import landlock
 
         context, recipe = self.context, self._recipe
         plan = context.plan = Plan(
@@ -187,7 +203,6 @@ class _Supervisor:
         )
         recipe.abi = abi
         recipe.traps_sends = plan.datagrams
-        recipe.seccomp_filter = seccomp.compile_filter(verdicts(plan))
         recipe.rights = dict(plan.rights)
         for path in self._executables:
             recipe.rights[path] = recipe.rights.get(path, 0) | landlock.READ_FILE | landlock.EXECUTE
@@ -206,19 +221,29 @@ class _Supervisor:
         while not poll.poll(200):
             if os.waitid(os.P_PID, self._child, os.WEXITED | os.WNOHANG | os.WNOWAIT) and not poll.poll(0):
                 raise SandBoxError("the sandbox's first process died")
-        message, attached, _, _ = self._channel.recvmsg(4096, 1024, _socket.MSG_CMSG_CLOEXEC)
+        try:
+            message, attached, _, _ = self._channel.recvmsg(4096, 1024, _socket.MSG_CMSG_CLOEXEC)
+        except ConnectionResetError:  # It left our filter unread. That is reported once, ahead of its reason.
+            message, attached = self._channel.recv(4096), []
         if message == inside.LISTENER and attached:
             Dispatcher(self.context, int.from_bytes(attached[0][2][:4], "little")).admit_program()
             self.context.loop.watch(self._channel.fileno(), lambda events: self._read_channel())
             return ""
         reason = os.fsdecode(message[1:])
         if message.startswith(b"bwrap"):
-            reason = os.fsdecode(b"".join([message, *iter(lambda: self._channel.recv(4096), b"")])).strip()
+            reason = os.fsdecode(message + self._rest_of_complaint()).strip()
         elif message[:1] != inside.NO_NAMESPACES:
             raise SandBoxError(reason if message[:1] == inside.FAILED else "the sandbox's first process died")
         os.waitpid(self._child, 0)
         self._child = 0
         return reason
+
+    def _rest_of_complaint(self) -> bytes:
+        try:
+            chunk = self._channel.recv(4096)
+        except ConnectionResetError:
+            return self._rest_of_complaint()
+        return chunk and chunk + self._rest_of_complaint()
 
     def _step_aside(self) -> None:
         """The program has inherited what it needs. From here on we hold as little as we can."""
