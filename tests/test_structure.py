@@ -14,8 +14,8 @@ MAX_LINES = 450
 
 # Each part imports only from those before it. "__init__" is the public interface.
 ORDER = """
-    _errors _error_kinds _bootstrap _imitate _quiet_id _policy _events _session _host _kernel _learn _confine _evaluate
-    _guards _calls __init__ integrations _cli __main__
+    _errors _error_kinds _bootstrap _imitate _preload _quiet_id _policy _events _session _host _kernel _learn _confine
+    _evaluate _guards _calls __init__ integrations _cli __main__
 """.split()
 
 # The imports that go the other way. None may run when its module loads.

@@ -142,7 +142,7 @@ def _network(plan: "Plan") -> dict[str, Verdict]:
         return equals(1, value, _TYPE_BITS)
 
     local = ALLOW if plan.can_borrow else NOTIFY
-    internet = ALLOW if plan.can_borrow and not plan.namespaced else NOTIFY
+    internet = ALLOW if plan.can_borrow and not plan.hides_network else NOTIFY
     # A datagram socket can name a new destination in every send, so it exists only where sends are trapped.
     local_kinds = [_STREAM, _SEQUENCED, *([_DATAGRAM] if plan.datagrams else [])]
     protocols = [(_STREAM, 0), (_STREAM, _TCP), *([(_DATAGRAM, 0), (_DATAGRAM, _UDP)] if plan.datagrams else [])]

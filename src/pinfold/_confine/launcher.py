@@ -7,6 +7,7 @@ import sys
 
 from pinfold._confine.job import CANNOT_START, READY, frame, say
 from pinfold._errors import SandBoxError
+from pinfold._preload import FOR_LAUNCHER, FOR_SUPERVISOR, preload
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -49,6 +50,7 @@ def _watch(make_job: "Callable[[], Job]", control: int | None) -> int:
         try:
             os.close(orders_end)
             os.close(result)
+            preload(FOR_SUPERVISOR)
             from pinfold._confine.supervisor import supervise
 
             os.write(result_end, b"%d" % supervise(run_name, orders, control, blocked_before))
@@ -61,6 +63,7 @@ def _watch(make_job: "Callable[[], Job]", control: int | None) -> int:
         finally:
             os._exit(0)
     os.close(orders)
+    preload(FOR_LAUNCHER)
     from pinfold._confine import folder, preparation
 
     try:

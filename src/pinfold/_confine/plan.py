@@ -36,6 +36,10 @@ class Plan:
         self.can_borrow = can_borrow
         self.scopes_signals = abi >= landlock.ABI_WITH_SCOPES
         self.learning = policy.learning
+        # In a network namespace the supervisor must make each socket, on the host. If it can borrow them and Landlock
+        # stands behind it, a policy that uses the network gains nothing by that, and pays with each connection.
+        uses_network = any(rule.value.startswith("ALLOW") for rule in policy.rules_for("net"))
+        self.hides_network = self.namespaced and not (uses_network and can_borrow and abi >= landlock.ABI_WITH_TCP)
         self.limits = limits_of(policy)
         self.rights: dict[str, int] = {}
         self.runs_programs = self.learning or any(grant.access == "exec" for grant in files.grants)

@@ -65,7 +65,7 @@ def start_in_namespaces(recipe: inside.Recipe, channel: int, view: "View", root:
     from pinfold._kernel import namespaces, raw
 
     user, group = os.geteuid(), os.getegid()
-    pid = namespaces.fork_into_new()
+    pid = namespaces.fork_into_new(view.hides_network)
     if pid == 0:
         try:
             raw.syscall("prctl", raw.PR_SET_PDEATHSIG, _signal.SIGKILL)
@@ -95,7 +95,7 @@ def start_in_bubblewrap(recipe: inside.Recipe, channel: int, view: "View", files
             for descriptor in {channel, *recipe.redirections.values()} - {inside.CLOSED}:
                 os.set_inheritable(descriptor, True)
             os.dup2(channel, 2)
-            isolation = "--unshare-user --unshare-pid --unshare-ipc --unshare-net --as-pid-1 --die-with-parent".split()
+            isolation = "--unshare-user --unshare-pid --unshare-ipc --as-pid-1 --die-with-parent".split()
             code = python_calling("pinfold._confine.inside", f"after_bubblewrap({recipe_file}, {channel})")
             command = [found[0], *isolation, *view.bubblewrap_options(), sys.executable, "-IS", "-c", code]
             os.execve(command[0], command, {})

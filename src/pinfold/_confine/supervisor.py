@@ -11,6 +11,7 @@ from pinfold._confine import folder, inside, providers, tree
 from pinfold._confine.context import Context
 from pinfold._confine.job import CANNOT_START, READY, Job, Outcome, read_frame, say
 from pinfold._confine.plan import Plan, limits_of
+from pinfold._confine.view import View
 from pinfold._errors import SandBoxError
 from pinfold._session import Session, unpack
 
@@ -27,9 +28,6 @@ def supervise(run_name: str, orders: int, control: int | None, blocked_signals: 
     `orders` brings the prepared job or the reason why there is none, then signals, and closes when the launcher dies.
     """
     launcher, run_folder = os.getppid(), folder.choose(run_name)
-    if sys.platform == "linux":  # Loaded while we would only wait.
-        __import__("pinfold._confine", fromlist=["view"])
-        __import__("pinfold._kernel.seccomp")
     prepared = read_frame(orders)
     supervisor = None
     failure = prepared if isinstance(prepared, str) else ""
@@ -72,7 +70,7 @@ class _Supervisor:
         self._recipe = inside.Recipe(prepared["command"], prepared["environment"], blocked_signals)
         self._child = 0
         self._is_stopped = False
-        self._is_backed = False  # By a launcher that could clean up after us.
+        self._is_backed = False
 
     def run(self, orders: int) -> Outcome:
         context, loop = self.context, self.context.loop
@@ -149,15 +147,11 @@ class _Supervisor:
             self._plan(provider, abi)
         else:
             session.save()
-        if not self._is_backed and os.read(self._orders, 1) != READY:
-            raise SandBoxError("the launcher died")
-        self._is_backed = True
+            self._await_launcher()
         channel, far_end = _socket.socketpair(_socket.AF_UNIX, _socket.SOCK_SEQPACKET if abi else _socket.SOCK_STREAM)
         try:
             if provider in ("unshare", "bwrap"):
-                from pinfold._confine.view import View
-
-                view = View(context.files, context.folder, context.plan.masks_proc)
+                view = View(context.files, context.folder, context.plan)
             if provider == "bwrap":
                 self._child = providers.start_in_bubblewrap(recipe, far_end.fileno(), view, context.files)
             elif provider == "unshare":
@@ -184,10 +178,18 @@ class _Supervisor:
         from pinfold._confine.filter import verdicts
         from pinfold._kernel.seccomp import compile_filter
 
+        program = compile_filter(verdicts(self.context.plan))
+        self._await_launcher()
         try:
-            self._channel.send(compile_filter(verdicts(self.context.plan)), _socket.MSG_NOSIGNAL)
+            self._channel.send(program, _socket.MSG_NOSIGNAL)
         except ConnectionError:
             pass  # The child has given up, and has left its reason on the channel.
+
+    def _await_launcher(self) -> None:
+        """No program starts before the launcher could clean up after us."""
+        if not self._is_backed and os.read(self._orders, 1) != READY:
+            raise SandBoxError("the launcher died")
+        self._is_backed = True
 
     def _plan(self, provider: str, abi: int) -> None:
         from pinfold._kernel import landlock

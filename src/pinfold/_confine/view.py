@@ -5,7 +5,7 @@ The view only hides. What may be read or written in it is still decided by Landl
 
 import os
 
-from pinfold._confine.plan import existing_folder, is_replaceable
+from pinfold._confine.plan import Plan, existing_folder, is_replaceable
 from pinfold._kernel import namespaces
 from pinfold._policy.files import FileRules, is_within, lineage
 
@@ -18,8 +18,9 @@ _STANDARD_LINKS = {
 
 
 class View:
-    def __init__(self, files: FileRules, run_folder: str, masks_proc: bool) -> None:
-        self._masked_from = files if masks_proc else None
+    def __init__(self, files: FileRules, run_folder: str, plan: Plan) -> None:
+        self.hides_network = plan.hides_network
+        self._masked_from = files if plan.masks_proc else None
         self._run_folder = run_folder
         listable = {grant.path for grant in files.grants if grant.access == "list"}
         folders = {os.getcwd()}
@@ -82,7 +83,7 @@ class View:
         os.chdir(directory)
 
     def bubblewrap_options(self) -> list[str]:
-        options = []
+        options = ["--unshare-net"] if self.hides_network else []
         for source, target, _, is_writable in self.binds:
             # Only --dev-bind lets a device be opened.
             has_devices = source == "/" or is_within(source, "/dev")

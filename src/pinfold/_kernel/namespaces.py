@@ -6,8 +6,8 @@ from pinfold._kernel.raw import AT_FDCWD, syscall, words
 
 _NEW_MOUNT, _NEW_IPC, _NEW_USER, _NEW_PID, _NEW_NETWORK = 0x20000, 0x8000000, 0x10000000, 0x20000000, 0x40000000
 _NEW_CGROUP, _NEW_UTS = 0x2000000, 0x4000000
-_OURS = _NEW_USER | _NEW_MOUNT | _NEW_PID | _NEW_IPC | _NEW_NETWORK
-ANY_NAMESPACE = _OURS | _NEW_CGROUP | _NEW_UTS
+_OURS = _NEW_USER | _NEW_MOUNT | _NEW_PID | _NEW_IPC
+ANY_NAMESPACE = _OURS | _NEW_NETWORK | _NEW_CGROUP | _NEW_UTS
 
 _NOSUID, _NODEV, _NOEXEC, _BIND, _RECURSIVE, _UNBINDABLE, _PRIVATE = 2, 4, 8, 0x1000, 0x4000, 1 << 17, 1 << 18
 _AT_RECURSIVE = 0x8000
@@ -16,9 +16,9 @@ _DETACH = 2
 _SIGCHLD = 17
 
 
-def fork_into_new() -> int:
+def fork_into_new(with_network: bool) -> int:
     """As `os.fork`, with the child as process 1 of new namespaces. The caller must have no other thread."""
-    return syscall("clone", _OURS | _SIGCHLD)
+    return syscall("clone", _OURS | _NEW_NETWORK * with_network | _SIGCHLD)
 
 
 def keep_identity(user: int, group: int) -> None:

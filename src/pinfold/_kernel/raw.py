@@ -5,6 +5,7 @@ This uses `_ctypes` directly because importing `ctypes` costs a fifth of a bare 
 
 import _ctypes
 import os
+from _struct import Struct
 
 from pinfold._kernel.syscalls import NATIVE
 
@@ -31,6 +32,7 @@ PR_SET_CHILD_SUBREAPER = 36
 PR_SET_NO_NEW_PRIVS = 38
 _CAPABILITY_VERSION_3 = 0x20080522
 _RESOLVE_NO_SYMLINKS = 0x04
+_open_how = Struct("<QQQ").pack
 
 
 def syscall(name: str, *arguments: int | bytes) -> int:
@@ -64,5 +66,5 @@ def drop_privileges() -> None:
 
 def open_without_links(path: str, flags: int, mode: int = 0, folder: int = AT_FDCWD) -> int:
     """Open exactly what `path` names: a link anywhere in it is an error."""
-    how = words(flags | os.O_CLOEXEC, mode, _RESOLVE_NO_SYMLINKS)
+    how = _open_how(flags | os.O_CLOEXEC, mode, _RESOLVE_NO_SYMLINKS)
     return syscall("openat2", folder, os.fsencode(path), how, len(how))

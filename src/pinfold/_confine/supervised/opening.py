@@ -24,12 +24,14 @@ _UNNAMED = os.O_TMPFILE & ~os.O_DIRECTORY
 # openat2 refuses the flags that open ignores.
 _KNOWN_FLAGS = WRITING_FLAGS | os.O_EXCL | os.O_APPEND | os.O_NONBLOCK | os.O_SYNC | os.O_DIRECT | os.O_NOFOLLOW
 _KNOWN_FLAGS |= os.O_NOATIME | os.O_TMPFILE
+_MAX_REMEMBERED = 256
 _MACHINERY = ("the standard library", "installed packages", "Pinfold", "the interpreter")
 
 
 class Opening:
     def __init__(self, context: "Context") -> None:
         self._context = context
+        self._decisions: dict[tuple[str, int], tuple[Denial | None, bool]] = {}
         self._import_roots = {resolve(root or ".") for root in (*context.import_roots, *sys.path)}
         folders = [grant for grant in context.files.grants if grant.kind == "directory"]
         self._installed = tuple(grant.path + "/" for grant in folders if grant.purpose in _MACHINERY)
@@ -55,7 +57,7 @@ class Opening:
         keeps_last_link = flags & os.O_NOFOLLOW or (flags & os.O_CREAT and flags & os.O_EXCL)
         place = Place(context, call, folder, text, not keeps_last_link or text.endswith("/"))
         path = place.path
-        denial = self._decide(path, flags)
+        denial, is_for_landlock = self._decisions.get((path, flags)) or self._decide(path, flags)
         if denial:
             self._refuse(call, place, denial, flags)
             return
@@ -69,16 +71,28 @@ class Opening:
             self._open(call, path, flags, mode)
         elif path == "/proc" or path.startswith("/proc/"):
             self._open_in_proc(call, place, flags)
-        elif context.plan.landlock_allows(path, _rights_for(flags)) and not place.is_redirected:
+        elif is_for_landlock and not place.is_redirected:
             call.proceed()
         else:
             self._open(call, path + "/" * (text.endswith(("/", "/.")) and path != "/"), flags, mode)
 
-    def _decide(self, path: str, flags: int) -> "Denial | None":
+    def _decide(self, path: str, flags: int) -> "tuple[Denial | None, bool]":
+        """The denial, if any, and whether Landlock would allow it. Both depend only on the name and the flags."""
         files = self._context.files
-        if flags & WRITING_FLAGS:
-            return files.deny_write(path)
-        return files.deny_list(path) if flags & os.O_DIRECTORY else files.deny_read(path)
+        deny = (
+            files.deny_write
+            if flags & WRITING_FLAGS
+            else files.deny_list
+            if flags & os.O_DIRECTORY
+            else files.deny_read
+        )
+        if len(self._decisions) >= _MAX_REMEMBERED:
+            self._decisions.clear()
+        decision = self._decisions[path, flags] = (
+            deny(path),
+            self._context.plan.landlock_allows(path, _rights_for(flags)),
+        )
+        return decision
 
     def _refuse(self, call: Call, place: Place, denial: "Denial", flags: int) -> None:
         context, path = self._context, place.path

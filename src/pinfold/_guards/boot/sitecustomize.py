@@ -27,6 +27,9 @@ def _enter(folder: "str | None") -> None:
         sys.path_importer_cache.pop(_HERE, None)
         _hide_variables()
         _load_package()
+        from pinfold._preload import FOR_PROGRAM, preload
+
+        preload(FOR_PROGRAM)
         from pinfold._session import join
 
         session = join(folder)
