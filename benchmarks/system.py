@@ -11,7 +11,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from benchmarks.table import Row, show
-from benchmarks.timing import ENVIRONMENT, confined, medians, printed_time
+from benchmarks.timing import ENVIRONMENT, best_times, confined, printed_time
 
 PROVIDERS = ("landlock", "unshare")
 SYSTEM_FOLDERS = [
@@ -68,11 +68,11 @@ def _peers(folder: Path) -> dict[str, list[str]]:
 
 def start_up(folder: Path) -> list[Row]:
     commands = {"python": [sys.executable], **{name: confined(f"os-sandbox={name}") for name in PROVIDERS}}
-    times = medians({name: [*command, "empty.py"] for name, command in commands.items()}, folder, 60)
+    times = best_times({name: [*command, "empty.py"] for name, command in commands.items()}, folder, 60)
     ratios = {name: seconds / times["python"] for name, seconds in times.items()}
     peers = {}
     for name, command in _peers(folder).items():
-        pair = medians({"python": [sys.executable, "empty.py"], name: [*command, "empty.py"]}, folder, 7)
+        pair = best_times({"python": [sys.executable, "empty.py"], name: [*command, "empty.py"]}, folder, 7)
         peers[name] = pair[name] / pair["python"]
     return [Row(f"Start of an empty script, {name}", {"pinfold": ratios[name], **peers}, 4) for name in PROVIDERS]
 
@@ -80,7 +80,7 @@ def start_up(folder: Path) -> list[Row]:
 def supervised_open(folder: Path) -> list[Row]:
     rules = confined("os-sandbox=landlock", "python-import=time", "expose-rw=.", "ignore=.env")
     commands = {"python": [sys.executable, "-c", OPEN_AND_CLOSE], "pinfold": [*rules, "-c", OPEN_AND_CLOSE]}
-    times = medians(commands, folder, 5, printed_time)
+    times = best_times(commands, folder, 5, printed_time)
     work = "Opening and closing a small file, landlock, ignore= in a writable tree"
     return [Row(work, {"pinfold": times["pinfold"] / times["python"]}, 10)]
 
@@ -92,7 +92,7 @@ def network(folder: Path) -> list[Row]:
             threading.Thread(target=_serve, args=(server, drains), daemon=True).start()
             rules = (*rules, "python-import=@stdlib", f"net=ALLOW|tcp|127.0.0.1|{port}|OUT")
             commands = {"python": [sys.executable], **{n: confined(f"os-sandbox={n}", *rules) for n in PROVIDERS}}
-            return medians({n: [*c, "-c", code, str(port)] for n, c in commands.items()}, folder, 9, printed_time)
+            return best_times({n: [*c, "-c", code, str(port)] for n, c in commands.items()}, folder, 9, printed_time)
 
     connect, transfer = against_server(CONNECT, False), against_server(TRANSFER, True)
     rows = []
@@ -132,7 +132,7 @@ def growth(folder: Path) -> list[Row]:
                 (branch := folder / f"tree{count}/{index}").mkdir(parents=True)
             (branch / str(index)).touch()
         commands[f"tree{count}"] = [*confined(f"expose-rw=tree{count}", "ignore=.env"), "empty.py"]
-    times = medians(commands, folder, 30)
+    times = best_times(commands, folder, 30)
     few, many = _at_once(folder, 20), _at_once(folder, 200)
     return [
         Row("Start with 1,000 rules, over 100", {"pinfold": times["rules1000"] / times["rules100"]}),

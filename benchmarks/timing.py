@@ -1,7 +1,6 @@
 """Runs a program plainly and confined, in turns, so that both see the same machine."""
 
 import os
-import statistics
 import subprocess
 import sys
 import time
@@ -28,11 +27,11 @@ def printed_time(command: list[str], folder: str | Path) -> float:
     return float(subprocess.run(command, cwd=folder, env=ENVIRONMENT, check=True, stdout=subprocess.PIPE).stdout)
 
 
-def medians(
+def best_times(
     commands: dict[str, list[str]], folder: str | Path, rounds: int, clock: Callable[..., float] = wall_time
 ) -> dict[str, float]:
     samples: dict[str, list[float]] = {name: [] for name in commands}
-    for _ in range(rounds + 1):
+    for _ in range(rounds):
         for name, command in commands.items():
             samples[name].append(clock(command, folder))
-    return {name: statistics.median(times[1:]) for name, times in samples.items()}  # The first warms the caches.
+    return {name: min(times) for name, times in samples.items()}  # Other work on the machine only ever adds time.

@@ -87,3 +87,13 @@ def test_the_terminal_cannot_be_made_to_stop_another_job(one_box):
     shell = box.write("../shell.py", shell)
     assert box.python(shell, sys.executable, script).output == "True"
     assert box.python(shell, *box.confined(script, "")).output == "False"
+
+
+def test_a_name_that_was_opened_before_is_decided_anew_once_it_is_a_link(one_box):
+    def relinked(target):
+        return f"read('name'); os.symlink({target!r}, 'new'); os.rename('new', 'name'); read('name')"
+
+    for target, outcome in (("other", "allowed"), (".env", "refused"), ("../outside/secret.txt", "refused")):
+        files = {"name": "first", "other": "second", ".env": "secret"}
+        (one_box / "name").unlink(missing_ok=True)
+        one_box.check("expose-rw=.\nignore=.env", files=files, **{outcome: [relinked(target)]})

@@ -10,7 +10,7 @@ from pinfold._confine.plan import WRITING_FLAGS
 from pinfold._confine.supervised.paths import Place, open_exactly, take_umask
 from pinfold._host import resolve
 from pinfold._kernel import landlock, procfs
-from pinfold._kernel.notify import Call, fail
+from pinfold._kernel.notify import Call, fail, signed
 from pinfold._kernel.raw import AT_FDCWD, open_without_links, syscall
 
 TYPE_CHECKING = False
@@ -31,7 +31,8 @@ _MACHINERY = ("the standard library", "installed packages", "Pinfold", "the inte
 class Opening:
     def __init__(self, context: "Context") -> None:
         self._context = context
-        self._decisions: dict[tuple[str, int], tuple[Denial | None, bool]] = {}
+        # By working directory, text and flags: allowed names without links. Opening one fails if a link has appeared.
+        self._opened_before: dict[tuple[str, str, int] | None, str] = {}
         self._import_roots = {resolve(root or ".") for root in (*context.import_roots, *sys.path)}
         folders = [grant for grant in context.files.grants if grant.kind == "directory"]
         self._installed = tuple(grant.path + "/" for grant in folders if grant.purpose in _MACHINERY)
@@ -54,10 +55,20 @@ class Opening:
         if not is_writing and text.startswith(self._installed) and "/../" not in text:
             call.proceed()  # The bulk of all opens.
             return
+        is_plain = signed(folder) == AT_FDCWD and not (context.records or context.limits)
+        asked = ("" if text[:1] == "/" else os.readlink(f"/proc/{call.thread}/cwd"), text, flags) if is_plain else None
+        if asked in self._opened_before:
+            try:
+                self._open(call, self._opened_before[asked], flags, mode)
+                return
+            except OSError as error:
+                if error.errno != errno.ELOOP:
+                    raise
+                del self._opened_before[asked]
         keeps_last_link = flags & os.O_NOFOLLOW or (flags & os.O_CREAT and flags & os.O_EXCL)
         place = Place(context, call, folder, text, not keeps_last_link or text.endswith("/"))
         path = place.path
-        denial, is_for_landlock = self._decisions.get((path, flags)) or self._decide(path, flags)
+        denial = self._decide(path, flags)
         if denial:
             self._refuse(call, place, denial, flags)
             return
@@ -71,28 +82,20 @@ class Opening:
             self._open(call, path, flags, mode)
         elif path == "/proc" or path.startswith("/proc/"):
             self._open_in_proc(call, place, flags)
-        elif is_for_landlock and not place.is_redirected:
+        elif context.plan.landlock_allows(path, _rights_for(flags)) and not place.is_redirected:
             call.proceed()
         else:
             self._open(call, path + "/" * (text.endswith(("/", "/.")) and path != "/"), flags, mode)
+            if asked and path == f"{asked[0]}/{text.removeprefix('./').removeprefix('/')}":
+                if len(self._opened_before) >= _MAX_REMEMBERED:
+                    self._opened_before.clear()
+                self._opened_before[asked] = path
 
-    def _decide(self, path: str, flags: int) -> "tuple[Denial | None, bool]":
-        """The denial, if any, and whether Landlock would allow it. Both depend only on the name and the flags."""
+    def _decide(self, path: str, flags: int) -> "Denial | None":
         files = self._context.files
-        deny = (
-            files.deny_write
-            if flags & WRITING_FLAGS
-            else files.deny_list
-            if flags & os.O_DIRECTORY
-            else files.deny_read
-        )
-        if len(self._decisions) >= _MAX_REMEMBERED:
-            self._decisions.clear()
-        decision = self._decisions[path, flags] = (
-            deny(path),
-            self._context.plan.landlock_allows(path, _rights_for(flags)),
-        )
-        return decision
+        if flags & WRITING_FLAGS:
+            return files.deny_write(path)
+        return files.deny_list(path) if flags & os.O_DIRECTORY else files.deny_read(path)
 
     def _refuse(self, call: Call, place: Place, denial: "Denial", flags: int) -> None:
         context, path = self._context, place.path
