@@ -22,7 +22,9 @@ def test_cpythons_own_tests_end_as_they_do_plainly(project, tmp_path):
     report = tmp_path / "report.json"
     command = [sys.executable, "-m", "benchmarks.transparency", "--jobs=1", f"--json={report}", *MODULES]
     path = f"{project.environment['PATH']}:/usr/sbin:/sbin"
-    assert project.execute(command, env={"PYTHONPATH": str(ROOT), "PATH": path}, timeout=280).returncode == 0
+    # A short TMPDIR: the tests put Unix sockets there, whose paths hold 107 bytes.
+    variables = {"PYTHONPATH": str(ROOT), "PATH": path, "TMPDIR": "/tmp"}
+    assert project.execute(command, env=variables, timeout=280).returncode == 0
     for provider, (total, differences) in json.loads(report.read_text()).items():
         assert total > 200
         assert differences == {}, provider
