@@ -10,6 +10,7 @@ from support.processes import processes_of
 IN_SIBLING = """
 import operator, os, pickle, struct, tempfile, time
 from pinfold._confine.handle import rightless_channel
+from pinfold._kernel.raw import syscall
 class Call:
     def __init__(self, function, *arguments):
         self.recipe = function, arguments
@@ -27,7 +28,7 @@ EXCESSES = {
     "limit-processes=6": "[Call(os.fork) for _ in range(4)]",
     "limit-file-size=1KB": "fill(Call(operator.getitem, Call(tempfile.mkstemp), 0), 1)",
     "limit-open-files=64": "[Call(os.dup, 0) for _ in range(200)]",
-    "limit-memory=100MB": "fill(Call(os.memfd_create, 'm'), 150)",
+    "limit-memory=100MB": "fill(Call(syscall, 'memfd_create', b'm', 0), 150)",
 }
 
 
