@@ -10,7 +10,7 @@ from pathlib import Path
 from benchmarks.table import Row, show
 
 PINFOLD = str(Path(sys.executable).with_name("pinfold"))
-ROUNDS = 7
+ROUNDS = 15
 
 # Prints the best time of `work()`, so that start-up is left out.
 TIMED = """
@@ -39,6 +39,12 @@ OPEN = """
         for _ in range(1000):
             open("data/small.txt", "rb").close()
 """
+IMPORT = """
+    import time
+    start = time.perf_counter()
+    import pandas
+    print(time.perf_counter() - start)
+"""
 HTTP = """
     import http.client
     def work():
@@ -62,12 +68,19 @@ class Bench:
         done = subprocess.run(command, cwd=self.folder, env=environment, stdout=subprocess.PIPE, check=True)
         return time.perf_counter() - start if whole else float(done.stdout)
 
-    def ratio(self, code: str, *rules: str, whole: bool = False, baseline: list[str] | None = None) -> dict[str, float]:
+    def ratio(
+        self,
+        code: str,
+        *rules: str,
+        whole: bool = False,
+        is_self_timed: bool = False,
+        baseline: list[str] | None = None,
+    ) -> dict[str, float]:
         """With `whole`, the time of the whole command counts."""
-        (self.folder / "main.py").write_text(textwrap.dedent(code) + ("" if whole else TIMED))
+        (self.folder / "main.py").write_text(textwrap.dedent(code) + ("" if whole or is_self_timed else TIMED))
         (self.folder / ".py-sandboxes").write_text("\n".join(["python-import=@stdlib, pandas", *rules]))
         commands = [PINFOLD, "run", "main.py"], baseline or [sys.executable, "main.py"]
-        rounds = ROUNDS if code else ROUNDS * 5
+        rounds = ROUNDS if code else ROUNDS * 3
         confined, plain = zip(*([self.seconds(c, whole) for c in commands] for _ in range(rounds)), strict=True)
         return {"pinfold": min(confined) / min(plain)}
 
@@ -93,6 +106,7 @@ def measure() -> list[Row]:
         without_layer = [PINFOLD, "run", "--py-sandbox=false", "main.py"]
         rows = [
             Row("Empty script, against py-sandbox=false", bench.ratio("", whole=True, baseline=without_layer)),
+            Row("import pandas, the statement alone", bench.ratio(IMPORT, is_self_timed=True), 1.15),
             Row("import pandas, the whole command", bench.ratio("import pandas", whole=True), 1.15),
             Row("Pure computation", bench.ratio(COMPUTE), 1.02),
             Row("copy.deepcopy", bench.ratio(DEEPCOPY), 1.5),

@@ -9,9 +9,10 @@ import threading
 import time
 from importlib.util import find_spec
 from pathlib import Path
+from statistics import median
 
 from benchmarks.table import Row, show
-from benchmarks.timing import ENVIRONMENT, best_times, confined, printed_time
+from benchmarks.timing import ENVIRONMENT, best_times, confined, printed_time, sample
 
 PROVIDERS = ("landlock", "unshare")
 SYSTEM_FOLDERS = [
@@ -68,13 +69,16 @@ def _peers(folder: Path) -> dict[str, list[str]]:
 
 def start_up(folder: Path) -> list[Row]:
     commands = {"python": [sys.executable], **{name: confined(f"os-sandbox={name}") for name in PROVIDERS}}
-    times = best_times({name: [*command, "empty.py"] for name, command in commands.items()}, folder, 60)
-    ratios = {name: seconds / times["python"] for name, seconds in times.items()}
+    times = sample({name: [*command, "empty.py"] for name, command in commands.items()}, folder, 60)
+    ratios = {name: min(seconds) / min(times["python"]) for name, seconds in times.items()}
+    medians = {name: median(seconds) / median(times["python"]) for name, seconds in times.items()}
     peers = {}
     for name, command in _peers(folder).items():
         pair = best_times({"python": [sys.executable, "empty.py"], name: [*command, "empty.py"]}, folder, 7)
         peers[name] = pair[name] / pair["python"]
-    return [Row(f"Start of an empty script, {name}", {"pinfold": ratios[name], **peers}, 4) for name in PROVIDERS]
+    return [Row(f"Start of an empty script, {name}", {"pinfold": ratios[name], **peers}, 4) for name in PROVIDERS] + [
+        Row(f"Start of an empty script, {name}, by medians", {"pinfold": medians[name]}) for name in PROVIDERS
+    ]
 
 
 def supervised_open(folder: Path) -> list[Row]:

@@ -21,4 +21,4 @@ def show(rows: list[Row]) -> None:
         missed = ours is not None and row.target is not None and ours > row.target
         figure = "" if ours is None else f"{ours:.3g}{' (missed)' if missed else ''}"
         table.add_row(row.work, "" if row.target is None else f"{row.target:g}", figure, peers)
-    Console(width=150, markup=False, highlight=False).print(table)
+    Console(width=200, markup=False, highlight=False).print(table)

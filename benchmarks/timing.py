@@ -27,11 +27,16 @@ def printed_time(command: list[str], folder: str | Path) -> float:
     return float(subprocess.run(command, cwd=folder, env=ENVIRONMENT, check=True, stdout=subprocess.PIPE).stdout)
 
 
-def best_times(
+def sample(
     commands: dict[str, list[str]], folder: str | Path, rounds: int, clock: Callable[..., float] = wall_time
-) -> dict[str, float]:
+) -> dict[str, list[float]]:
     samples: dict[str, list[float]] = {name: [] for name in commands}
     for _ in range(rounds):
         for name, command in commands.items():
             samples[name].append(clock(command, folder))
-    return {name: min(times) for name, times in samples.items()}  # Other work on the machine only ever adds time.
+    return samples
+
+
+def best_times(*arguments) -> dict[str, float]:
+    """Other work on the machine only ever adds time."""
+    return {name: min(times) for name, times in sample(*arguments).items()}
