@@ -3,6 +3,8 @@
 import stat
 import sys
 
+import pytest
+
 from support.host import require
 
 
@@ -35,6 +37,20 @@ def test_errors_do_not_tell_what_exists_outside_a_view(one_box):
     """
     require("unshare")
     assert one_box.run(code).output.split() == ["True"] * 3
+
+
+@pytest.mark.parametrize("provider", ["unshare", "bwrap"])
+def test_a_view_mounts_only_writable_grants_for_writing(one_box, provider):
+    require(provider)
+    one_box.provider = provider
+    one_box.write("data/a.txt", "")
+    one_box.write("out/b.txt", "")
+    code = """
+        import os
+        places = ["/", "data", os.__file__, "out", os.environ["TMPDIR"]]
+        print(*[bool(os.statvfs(place).f_flag & os.ST_RDONLY) for place in places])
+    """
+    assert one_box.run(code, "expose-ro=data\nexpose-rw=out").output == "True True True False False"
 
 
 def test_allowed_file_calls_end_as_in_plain_python(one_box):

@@ -62,23 +62,24 @@ class View:
                 except FileExistsError:
                     pass
 
-        for source, target, is_folder, is_writable in self.binds:
-            make_folder(target if is_folder else os.path.dirname(target))
-            if not is_folder:
-                os.mknod(root + target)
-            namespaces.bind(source, root + target)
-            if not is_writable:
-                namespaces.make_read_only(root + target, recursive=True)
         for path in (*self.folders, "/proc"):
             make_folder(path)
         for path, target in self.links.items():
             make_folder(os.path.dirname(path))
             os.symlink(target, root + path)
+        for source, target, is_folder, is_writable in self.binds:
+            make_folder(target if is_folder else os.path.dirname(target))
+            if not is_folder:
+                os.mknod(root + target)
+            if not is_writable:
+                namespaces.bind(source, root + target)
+        namespaces.make_read_only(root)  # With all that is mounted so far.
+        for source, target, _, is_writable in self.binds:
+            if is_writable:
+                namespaces.bind(source, root + target)
         namespaces.mount_processes(root + "/proc")
         if self._masked_from:
             _mask_proc(root, self._masked_from, self._run_folder)
-        if self.binds[0][1] != "/":
-            namespaces.make_read_only(root, recursive=False)
         namespaces.enter_root(root)
         os.chdir(directory)
 

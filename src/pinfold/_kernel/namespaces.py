@@ -44,10 +44,10 @@ def bind(source: str, target: str) -> None:
     syscall("mount", os.fsencode(source), os.fsencode(target), 0, _BIND | _RECURSIVE)
 
 
-def make_read_only(target: str, recursive: bool) -> None:
+def make_read_only(target: str) -> None:
+    """The mount at `target`, and every mount below it."""
     attributes = words(_ATTRIBUTE_READ_ONLY, 0, 0, 0)
-    flags = _AT_RECURSIVE if recursive else 0
-    syscall("mount_setattr", AT_FDCWD, os.fsencode(target), flags, attributes, len(attributes))
+    syscall("mount_setattr", AT_FDCWD, os.fsencode(target), _AT_RECURSIVE, attributes, len(attributes))
 
 
 def enter_root(root: str) -> None:
