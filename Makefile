@@ -12,9 +12,11 @@ INSTALLED := $(VENV)/.installed
 setup: $(INSTALLED)
 	@"$(BIN)/python" -m compileall -q src
 
+# Before 25.2, pip writes commands that import `re`, which slows every start.
 $(INSTALLED): pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Pinfold needs Python 3.11 or later: set PYTHON")'
 	$(PYTHON) -m venv "$(VENV)"
+	"$(BIN)/python" -m pip install --quiet 'pip>=25.2'
 	"$(BIN)/python" -m pip install --quiet --editable '.[dev]'
 	@touch "$@"
 
