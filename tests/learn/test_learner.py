@@ -83,6 +83,11 @@ def test_names_that_change_give_way_to_their_folder():
     assert learned(*events) == [f"expose-rw=./{name}" for name in ("app.db", "app.db-journal", "logs", "state")]
 
 
+def test_the_files_of_a_control_group_give_way_to_all_groups():
+    events = [kernel("read", f"/sys/fs/cgroup/user.slice/session-7.scope/{name}") for name in ("cpu.max", "memory.max")]
+    assert learned(*events) == ["expose-ro=/sys/fs/cgroup"]
+
+
 def test_the_project_is_opened_only_for_names_that_cannot_be_known():
     assert learned(kernel("write", os.path.abspath("work.txt"), "create")) == ["expose-rw=./work.txt"]
     assert learned(kernel("write", os.path.abspath("tmpabcdefgh"), "create")) == ["expose-rw=."]

@@ -49,6 +49,24 @@ def test_a_program_replays(project, program):
     assert project.pinfold("explain", "read", "private.txt").returncode == 1
 
 
+def test_a_folder_is_granted_if_native_code_lists_it_and_not_if_it_only_flushes_it(project):
+    project.write("state/other.txt")
+    project.write("out/other.txt")
+    project.write(
+        "main.py",
+        """
+        import sqlite3
+        from pyarrow import fs
+        sqlite3.connect("state/app.db").executescript("drop table if exists t; create table t (a)")
+        open("out/part", "w").close()
+        print(len(fs.LocalFileSystem().get_file_info(fs.FileSelector("out"))))
+        """,
+    )
+    assert project.pinfold("learn", "main.py").output == "2"
+    assert project.pinfold("run", "main.py").output == "2"
+    assert project.pinfold("explain", "read", "state/other.txt").returncode == 1
+
+
 def test_pytest_replays(project, provider):
     project.write("pyproject.toml", '[tool.pytest.ini_options]\npythonpath = ["."]\n')
     project.write("shop/__init__.py", "import json\n\ndef total(text): return sum(json.loads(text))\n")

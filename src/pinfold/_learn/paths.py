@@ -18,6 +18,8 @@ _GENERATED = re.compile(r"\d{5}|\d\d[-_:.]\d\d[-_:.]\d\d|(?=[a-f]*\d)[0-9a-f]{12
 _MAY_BE_RANDOM = re.compile(r"\d|[a-z][A-Z]|[A-Z]{2}[a-z]|tmp\w{6}|(^|[-_.])[a-z_]{8}(\.|$)")
 _SIDE_FILES = ("-journal", "-wal", "-shm", ".lock", ".tmp", ".temp", ".part", ".new", ".bak", "~")
 _KERNEL_FOLDERS = ("/proc", "/sys", "/dev")
+# Libraries read their limits here, in a folder whose name changes with each login or container.
+_CONTROL_GROUPS = "/sys/fs/cgroup"
 
 Paths = dict[str, Access]
 
@@ -115,8 +117,8 @@ class PathChooser:
             # The import system lists each folder on sys.path, and needs only those in which it finds something.
             if set(access.python_details) == {"import"} and path not in source_folders:
                 continue
-            # SQLite and its kin open the folder of a file only to flush it, and carry on if they cannot.
-            if not access.python_details and path in synced and access.program.startswith("python"):
+            # SQLite opens the folder of a database only to flush it, and carries on if it cannot.
+            if access.details == ("as a file",) and path in synced and access.program.startswith("python"):
                 continue
             if self._seen.has_kernel or os.path.isdir(path):
                 found[path] = access
@@ -124,6 +126,8 @@ class PathChooser:
             other_process = re.match(r"/proc/\d+(/|$)", path)
             if self._is_runs_own(path):
                 del found[path]
+            elif is_within(path, _CONTROL_GROUPS):
+                found.setdefault(_CONTROL_GROUPS, found.pop(path))
             elif other_process or is_broad(path):
                 self.unmet.setdefault("/proc" if other_process else path, ("listed or searched", found.pop(path)))
         return found

@@ -123,7 +123,10 @@ class Opening:
             if os.access(path, os.W_OK):
                 self._context.allowed(call, "write", path)
         elif os.access(path, os.R_OK):
-            self._context.allowed(call, "list" if os.path.isdir(path) else "read", path)
+            if os.path.isdir(path):
+                self._context.allowed(call, "list", path, "" if flags & os.O_DIRECTORY else "as a file")
+            else:
+                self._context.allowed(call, "read", path)
 
     def _open_in_proc(self, call: Call, place: Place, flags: int) -> None:
         """Landlock's rule on /proc/self covers the first process. The others get their own folder from us."""
