@@ -88,6 +88,20 @@ def test_the_files_of_a_control_group_give_way_to_all_groups():
     assert learned(*events) == ["expose-ro=/sys/fs/cgroup"]
 
 
+def test_a_link_in_a_broad_folder_is_not_granted(capsys):
+    assert learned(kernel("write", "/tmp/stand-in-link", "link")) == []
+    assert "made links in /tmp, which is too wide to grant" in capsys.readouterr().err
+
+
+def test_a_pseudo_terminal_does_not_open_the_users_terminals(capsys):
+    assert learned(kernel("write", "/dev/ptmx")) == ["expose-rw=/dev/ptmx"]
+    assert "opened a pseudo-terminal in /dev/pts" in capsys.readouterr().err
+
+
+def test_a_high_udp_port_stays_a_number_unless_the_run_serves_udp():
+    assert learned(kernel("connect", "udp|127.0.0.1|40000")) == ["net=ALLOW|udp|127.0.0.1|40000|OUT"]
+
+
 def test_the_project_is_opened_only_for_names_that_cannot_be_known():
     assert learned(kernel("write", os.path.abspath("work.txt"), "create")) == ["expose-rw=./work.txt"]
     assert learned(kernel("write", os.path.abspath("tmpabcdefgh"), "create")) == ["expose-rw=."]

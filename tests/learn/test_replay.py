@@ -67,6 +67,92 @@ def test_a_folder_is_granted_if_native_code_lists_it_and_not_if_it_only_flushes_
     assert project.pinfold("explain", "read", "state/other.txt").returncode == 1
 
 
+@pytest.mark.parametrize("rule", ["", "ignore=.env"])
+@pytest.mark.parametrize(
+    "look",
+    [
+        "os.path.getsize('data/a.csv')",
+        "pathlib.Path('data/a.csv').exists()",
+        "os.chdir('data')",
+        "os.makedirs('data', exist_ok=True)",
+    ],
+)
+def test_a_path_that_was_only_looked_at_stays_visible_and_closed(project, look, rule):
+    project.write("data/a.csv", "1,2")
+    project.write(".py-sandboxes", rule)
+    project.write("main.py", f"import os, pathlib\nprint({look})")
+    assert project.pinfold("learn", "main.py").output == project.python("main.py").output
+    assert "os-sandbox=landlock    # main.py:2 looked at ./data" in (project / ".py-sandboxes").read_text()
+    assert project.pinfold("run", "main.py").output == project.python("main.py").output
+    assert project.pinfold("explain", "read", "data/a.csv").returncode == 1
+
+
+def test_the_provider_stays_for_looks_that_a_view_satisfies_or_that_a_library_makes(project):
+    project.write("data/a.csv")
+    project.write("other.zip")
+    project.write(
+        "main.py",
+        """
+        import filecmp, os
+        open("data/a.csv").close()
+        print(*map(os.path.exists, ["data", "data/a.csv", "..", os.environ["TMPDIR"], "absent"]))
+        filecmp.cmp("other.zip", "data")
+        """,
+    )
+    assert project.pinfold("learn", "main.py").output == "True True True True False"
+    assert rules(project) == ["expose-ro=./data/a.csv", "python-import=filecmp, os"]
+
+
+def test_a_chosen_provider_is_not_replaced(project):
+    project.write("marker")
+    project.write(".py-sandboxes", "os-sandbox=auto\npython-import=os\n")
+    result = project.pinfold("learn", "-c", "import os; os.stat('marker')")
+    assert "looked at ./marker, which may seem missing under os-sandbox=auto" in result.stderr
+    assert rules(project) == ["os-sandbox=auto", "python-import=os"]
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        "os.symlink('../private.txt', 'out/new')",
+        "os.symlink('../private.txt', 'out/new'); os.remove('out/new')",
+        "os.remove('out/old')",
+        "os.rename('out/old', 'out/new')",
+    ],
+)
+def test_a_link_that_the_run_changed_does_not_grant_its_target(project, change):
+    def prepare():
+        shutil.rmtree(project / "out", ignore_errors=True)
+        project.write("out/kept.txt")
+        (project / "out/old").symlink_to("../private.txt")
+
+    project.write("private.txt")
+    project.write("main.py", f"import os\n{change}\nprint('done')")
+    prepare()
+    assert project.pinfold("learn", "main.py").output == "done"
+    assert rules(project) == ["expose-rw=./out", "python-import=os"]
+    prepare()
+    assert project.pinfold("run", "main.py").output == "done"
+    assert project.pinfold("explain", "read", "private.txt").returncode == 1
+
+
+def test_a_udp_server_answers_a_client_on_another_port_next_time(project):
+    project.write(
+        "main.py",
+        """
+        import socket
+        server, client = socket.socket(type=socket.SOCK_DGRAM), socket.socket(type=socket.SOCK_DGRAM)
+        server.bind(("127.0.0.1", 0))
+        client.sendto(b"ping", server.getsockname())
+        server.sendto(*server.recvfrom(4))
+        print(client.recv(4).decode())
+        """,
+    )
+    assert project.pinfold("learn", "main.py").output == "ping"
+    assert "net=ALLOW|udp|127.0.0.1|32768-65535|OUT" in rules(project)
+    assert project.pinfold("run", "main.py").output == "ping"
+
+
 def test_pytest_replays(project, provider):
     project.write("pyproject.toml", '[tool.pytest.ini_options]\npythonpath = ["."]\n')
     project.write("shop/__init__.py", "import json\n\ndef total(text): return sum(json.loads(text))\n")

@@ -166,6 +166,10 @@ class FileGuard:
 
     def on_chdir(self, arguments: "Arguments") -> None:
         self.judge(self.deny_hidden, "read", arguments[0], locate(arguments[0]), "probe")
+        if self.learning:
+            from pinfold._guards import looks
+
+            looks.report(callers.caller(), arguments[0])
         self.forget()
 
     def on_mkdir(self, arguments: "Arguments") -> None:
@@ -248,6 +252,10 @@ class FileGuard:
 
     def wrap_stat(self, original: "Function") -> "Function":
         """Where paths outside the policy do not exist, code that looks before it opens fails here."""
+        if self.learning:
+            from pinfold._guards import looks
+
+            return looks.watch(original)
         if sees_all_files(self.session):
             return original
 
@@ -285,7 +293,7 @@ class FileGuard:
         wrapping.replace(module, "open", self.wrap_open)
         wrapping.replace(module, "mkfifo", wrapping.checked, self.check_node)
         wrapping.replace(module, "mknod", wrapping.checked, self.check_node)
-        if not sees_all_files(self.session) and not self.rules.has_ignores:  # Else `hiding` wraps them.
+        if (self.learning or not sees_all_files(self.session)) and not self.rules.has_ignores:  # Else `hiding` does.
             wrapping.replace(module, "stat", self.wrap_stat)
             wrapping.replace(module, "lstat", self.wrap_stat)
 

@@ -12,13 +12,14 @@ from pinfold._learn.observations import Access, Observations
 from pinfold._learn.paths import PathChooser, files_read
 from pinfold._policy import Policy, Rule, addresses, call_table, keys, portable_path, quote
 from pinfold._policy.eval_rules import EvalRules, profiles
-from pinfold._policy.files import FileRules, is_within
+from pinfold._policy.files import FileRules, is_within, lineage
 from pinfold._policy.network import normal_name
 from pinfold._policy.policy import is_variable_name
 from pinfold._policy.syntax import Mistake
 
 # The launcher sets these itself.
 _OWN_VARIABLES = ("TMPDIR", "PINFOLD_SESSION", "RES_OPTIONS")
+_FIRST_CLIENT_PORT = 32768  # From here up, kernels choose the ports that a UDP server answers to.
 _ENDPOINT = re.compile(r"(tcp|udp)\|([^|]+)\|([0-9]{1,5})")
 
 
@@ -44,6 +45,7 @@ class Needs:
         for step in (self._imports, self._local_modules, self._programs, self._calls, self._files, self._network):
             step()
             self._settle()
+        self._provider()
         self._variables()
         self._eval()
         self._settle()
@@ -129,6 +131,24 @@ class Needs:
                 f"{access.who or 'the program'} {verb} {self._portable(path)}, which is too wide to grant"
             )
 
+    def _provider(self) -> None:
+        """A view hides what the program only looked at. A rule for such a path would also let it be read."""
+        looks = self._seen.made("look")
+        if not (looks and self._seen.has_kernel and self.policy.provider in ("auto", "unshare", "bwrap")):
+            return
+        files = self._placed()
+        granted = (self.policy.directory, *(grant.path for grant in files.grants))
+        on_the_way = {folder for path in granted for folder in lineage(path)}
+        for path, access in looks.items():
+            if path in on_the_way or self._is_runs_own(path) or is_within(path, "/proc") or not files.deny_list(path):
+                continue
+            look = printable(f"{access.who.partition(', through ')[0]} looked at {self._portable(path)}")
+            if written := self.policy.rule_for("os-sandbox"):
+                self.unmet.append(f"{look}, which may seem missing under {written.text}")
+            else:
+                self._add("os-sandbox", "landlock", look)
+            return
+
     def _network(self) -> None:
         wanted: dict[tuple[str, str, str], dict[int, Access]] = {}
         for action, direction in (("connect", "OUT"), ("listen", "IN")):
@@ -143,8 +163,10 @@ class Needs:
                     denial = self.policy.network.deny(direction, protocol, address, int(port), [host])
                     if denial and not denial.rule:
                         wanted.setdefault((protocol, host, direction), {})[int(port)] = access
+        serves_udp = any(target.startswith("udp|") for target in self._seen.made("listen"))
         for (protocol, host, direction), ports in wanted.items():
-            fields = dict.fromkeys(self._port(port) for port in sorted(ports))
+            may_answer = serves_udp and (protocol, direction) == ("udp", "OUT")
+            fields = dict.fromkeys(self._port(port, may_answer) for port in sorted(ports))
             self._add("net", f"ALLOW|{protocol}|{host}|{','.join(fields)}|{direction}", next(iter(ports.values())).who)
         self._settle()
         for name, access in self._seen.made("lookup").items():
@@ -153,12 +175,14 @@ class Needs:
                 self._add("net", f"ALLOW|tcp|{normal_name(name)}|0|OUT", f"{access.who}; only looked up")
                 self._settle()
 
-    def _port(self, port: int) -> str:
+    def _port(self, port: int, may_answer: bool) -> str:
         """The variable that held the port, if the program read one. A small number could be anything."""
         holders = [name for name, value in os.environ.items() if value.strip() == str(port) and is_variable_name(name)]
         read = self._seen.made("env")
         likely = [name for name in holders if name in read and (port >= 1024 or "PORT" in name.upper())]
-        return f"${{{likely[0]}}}" if port and likely else str(port)
+        if port and likely:
+            return f"${{{likely[0]}}}"
+        return f"{_FIRST_CLIENT_PORT}-65535" if may_answer and port >= _FIRST_CLIENT_PORT else str(port)
 
     def _variables(self) -> None:
         wanted = {name: access.who for name, access in self._seen.made("env").items()}

@@ -63,6 +63,8 @@ class PathChooser:
             if path.startswith("/") and not self._is_runs_own(path) and self._files.deny_socket(path):
                 if path not in self._seen.made("write") and not is_broad(path):
                     writable[path] = access
+        if "/dev/ptmx" in writable:  # The other end lies among the user's own terminals.
+            self.unmet["/dev/pts"] = "opened a pseudo-terminal in", writable["/dev/ptmx"]
         return reads, writable
 
     def _written(self) -> Paths:
@@ -87,7 +89,9 @@ class PathChooser:
             and os.path.isdir(path)
             for path, access in written.items()
         )
-        scratch = {path for path in written if _is_scratch(path, written)}
+        # A rule that named a link would grant its target.
+        links = {path for path, access in written.items() if "link" in access.details or os.path.islink(path)}
+        scratch = links | {path for path in written if _is_scratch(path, written)}
         for path, access in written.items():
             folder = os.path.dirname(path)
             if not scratch.isdisjoint(lineage(path)[1:]) or (is_broad(path) and path in parents):
@@ -100,7 +104,11 @@ class PathChooser:
                 if self._may_stand_for(folder, writing=True):
                     path = folder
                 elif path in scratch:
-                    self.unmet.setdefault(folder, ("made temporary files in", access))
+                    self.unmet.setdefault(
+                        folder, (f"made {'links' if path in links else 'temporary files'} in", access)
+                    )
+                    if path in links:
+                        continue
             if is_broad(path):
                 self.unmet.setdefault(path, ("changed", access))
             else:

@@ -14,6 +14,7 @@ _SECTIONS = (
     (("python-api",), "# Sensitive calls. python-api=ALLOW:FUNCTION or CATEGORY; DENY:FUNCTION beats its category."),
     (("exec",), "# Programs that may be started. They inherit the sandbox."),
     (("eval-",), "# What strings given to eval, exec and compile may use."),
+    (("os-sandbox",), "# Provider. landlock holds the same rules as the default, but shows which other paths exist."),
 )
 _JOINABLE = (
     "python-import",

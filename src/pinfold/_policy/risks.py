@@ -10,6 +10,7 @@ from pinfold._policy.rule import Rule, matches
 
 _SYSTEM_FOLDERS = """/ /boot /dev /etc /home /media /mnt /opt /proc /root /run /srv /sys /tmp /usr /usr/local /var
     /var/lib /var/log /var/run /var/tmp""".split()
+_FACTS_IN_PROC = ("/proc/filesystems", "/proc/uptime", "/proc/version")
 _HOME_FOLDERS = (".cache", ".config", ".local", ".local/share", ".local/state")
 _SECRET_FILES = """.env .env.* .ssh .aws .azure .gnupg .kube .docker .netrc .pgpass .pypirc .npmrc .git-credentials
     gcloud credentials credentials.* secrets secrets.* id_rsa id_ecdsa id_ed25519 shadow *.pem *.key *.p12
@@ -87,7 +88,7 @@ def _has_name(path: str, patterns: list[str]) -> bool:
 
 def _file_risk(path: str, writable: bool, policy: Policy) -> str:
     own_part = path.removeprefix(policy.directory) if is_within(path, policy.directory) else path
-    if is_broad(path) or is_within(path, "/proc"):
+    if is_broad(path) or (is_within(path, "/proc") and path not in _FACTS_IN_PROC):
         return f"exposes far more than one program's files{', for writing too' if writable else ''}"
     if looks_secret(own_part):
         return "files of this name often hold credentials"

@@ -86,7 +86,7 @@ class Entries:
     def _make_link(self, call: Call, target: str, place: Place) -> None:
         self._check_new(call, place, self._files.deny_change(place.path) or self._files.deny_redirect(place.path))
         _in_parent(place, lambda parent, name: os.symlink(target, name, dir_fd=parent))
-        self._record(call, place.path, "create")
+        self._record(call, place.path, "link")
 
     def _remove(self, call: Call, place: Place, flags: int) -> None:
         if place.dots and place.exists:
@@ -197,6 +197,8 @@ class Entries:
             if not place.exists and is_visible(self._context, place.path):
                 raise fail(errno.ENOENT)
             raise self._refusal(call, place.path, denial)
+        if self._context.policy.learning and os.path.islink(place.path):
+            self._record(call, place.path, "link")
 
     def _refusal(self, call: Call, path: str, denial: Denial) -> OSError:
         number = errno.ENOENT if self._files.is_hidden(path) else errno.EACCES
