@@ -9,39 +9,35 @@ import regex
 
 from pinfold._evaluate.budget import current, reserve
 from pinfold._evaluate.classes import STAND_INS
+from pinfold._evaluate.library import pattern_text
 from pinfold._evaluate.text import size_of
 
 if TYPE_CHECKING:
     from pinfold._evaluate.language import Language
 
-_FLAGS = {re.I: regex.I, re.M: regex.M, re.S: regex.S, re.X: regex.X, re.A: regex.A, re.L: regex.L}
 _MAX_LENGTH = 20_000  # Compiling is Python code that cannot be interrupted.
 _BYTES_PER_NODE = 300
+_NODES_PER_BOUNDARY = 16  # It is written out as three lookarounds.
+_SECONDS_PER_CHARACTER = 4e-6  # To compile.
 _METHODS = ("findall", "finditer", "fullmatch", "match", "search", "split", "sub", "subn")
 _PARSER: Any = vars(re)["_parser"]
-# What `regex` would read as fuzzy matching or as a POSIX class is literal text to `re`.
-_EXTENSIONS = re.compile(r"\\N\{[^}]*\}|\\.|\[\^?\]?(?:\\.|[^\]\\])*\]|\{\d*,?\d*\}|\{", re.S)
-
-
-def _plain(found: re.Match[str]) -> str:
-    text = found[0]
-    if text == "{":
-        return r"\{"
-    return "[" + re.sub(r"(\\.)|\[", lambda each: each[1] or r"\[", text[1:]) if text[0] == "[" else text
 
 
 def _nodes(parsed: Any) -> int:
     """The engine writes out a counted repeat as many times as its minimum."""
     if isinstance(parsed, tuple) and len(parsed) == 2 and str(parsed[0]).endswith("_REPEAT"):
         return int(max(parsed[1][0], 1) * _nodes(parsed[1][2]))
-    return 1 + sum(map(_nodes, parsed)) if isinstance(parsed, (tuple, list, _PARSER.SubPattern)) else 0
+    if isinstance(parsed, (tuple, list, _PARSER.SubPattern)):
+        return 1 + sum(map(_nodes, parsed))
+    return _NODES_PER_BOUNDARY if str(parsed).endswith("BOUNDARY") else 0
 
 
 @functools.lru_cache(256, typed=True)
 def _translate(text: Any, flags: int) -> tuple[re.Pattern[Any], Any, int]:
     checked = re.compile(text, flags)
-    source = _EXTENSIONS.sub(_plain, text if isinstance(text, str) else text.decode("latin-1"))
-    return checked, source if isinstance(text, str) else source.encode("latin-1"), _nodes(_PARSER.parse(text, flags))
+    parsed = _PARSER.parse(text, flags)
+    source = pattern_text.write(parsed)
+    return checked, source if isinstance(text, str) else source.encode("latin-1"), _nodes(parsed)
 
 
 def _in_time(operation: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -68,8 +64,8 @@ class Pattern:
         exact = str.__str__(pattern) if isinstance(pattern, str) else bytes(memoryview(pattern))
         self._checked, source, nodes = _translate(exact, int(flags) & ~re.DEBUG)
         reserve(nodes * _BYTES_PER_NODE if nodes > 1000 else 0)
-        chosen = sum(theirs for ours, theirs in _FLAGS.items() if self._checked.flags & ours)
-        self._engine: Any = regex.compile(source, chosen | regex.V0, cache_pattern=nodes < 1000)
+        current().expect_seconds(len(source) * _SECONDS_PER_CHARACTER, "a pattern takes too long to compile")
+        self._engine: Any = regex.compile(source, cache_pattern=nodes < 1000)
 
     pattern = property(lambda self: self._checked.pattern)
     flags = property(lambda self: self._checked.flags)
