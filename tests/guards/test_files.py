@@ -206,6 +206,19 @@ def test_an_uncaught_error_about_a_path_out_of_sight_is_explained(run):
     assert run(code, EVERY_IMPORT + "expose-ro=./secret.txt", provider="unshare").returncode == 0
 
 
+@pytest.mark.parametrize("provider", ["landlock", "unshare"])
+def test_a_native_librarys_error_points_to_the_audit_log(run, project, provider):
+    require(provider)
+    code = "import pyarrow\npyarrow.OSFile('secret.txt')"
+    assert "`--audit-log /dev/stderr` says why" in run(code, EVERY_IMPORT, provider=provider).stderr
+    assert run(code, EVERY_IMPORT + "expose-ro=./secret.txt", provider=provider).returncode == 0
+    assert "pinfold" not in run("raise OSError('other')", provider=provider).stderr.splitlines()[-1]
+    logged = project.pinfold(
+        "run", f"--os-sandbox={provider}", "--python-import=pyarrow", "--audit-log", "/dev/stderr", "-c", code
+    )
+    assert '"suggestion": "expose-ro=./secret.txt"' in logged.stderr
+
+
 def test_a_standard_stream_is_opened_by_name_only_for_the_access_that_it_has(run, project):
     code = "print(open('/dev/stdin').read(), attempt(open, '/dev/stdin', 'w'), attempt(open, 'secret.txt'))"
     with open(project / "secret.txt") as file:
