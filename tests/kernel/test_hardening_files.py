@@ -113,3 +113,12 @@ def test_a_name_that_was_opened_before_is_decided_anew_once_it_is_a_link(one_box
         files = {"name": "first", "other": "second", ".env": "secret"}
         (one_box / "name").unlink(missing_ok=True)
         one_box.check("expose-rw=.\nignore=.env", files=files, **{outcome: [relinked(target)]})
+
+
+def test_a_lease_cannot_make_other_processes_wait_for_a_file(box):
+    lease = "fcntl.fcntl(os.open('data/a.txt', os.O_RDONLY), fcntl.F_SETLEASE, fcntl.F_RDLCK)"
+    delegation = "fcntl.fcntl(os.open('data/a.txt', os.O_RDONLY), 1040, bytes(8))"  # Few kernels have it yet.
+    endings = box.check(
+        "expose-ro=data", setup="import fcntl", files={"data/a.txt": "a"}, refused=[lease], unproven=[delegation]
+    )
+    assert endings[delegation] == "EPERM"

@@ -91,7 +91,7 @@ _MULTICAST_OPTIONS = [(0, 35), (0, 39), (0, 42), (0, 46), (41, 20), (41, 27), (4
 _ACCESS_BITS = os.O_WRONLY | os.O_RDWR
 _PR_SET_DUMPABLE = 4
 _CLONE_FILES, _CLONE_THREAD = 0x400, 0x10000
-_F_SETFL, _F_SETOWN, _F_SETOWN_EX, _F_SETLEASE = 4, 8, 15, 1024
+_F_SETFL, _F_SETOWN, _F_SETOWN_EX, _F_SETLEASE, _F_SETDELEG = 4, 8, 15, 1024, 1040
 _AF_UNIX, _AF_INET, _AF_INET6 = 1, 2, 10
 _STREAM, _DATAGRAM, _SEQUENCED, _TYPE_BITS = 1, 2, 5, 0xF
 _TCP, _UDP = 6, 17
@@ -172,8 +172,8 @@ def _network(plan: "Plan") -> dict[str, Verdict]:
 
 def _processes(plan: "Plan") -> dict[str, Verdict]:
     table: dict[str, Verdict] = dict.fromkeys(SIGNAL_CALLS.split(), ALLOW)
-    # A lease makes other processes wait for the file.
-    controls: Clauses = [(_EPERM, [equals(1, _F_SETLEASE)])]
+    # A lease or a delegation makes other processes wait for the file.
+    controls: Clauses = [(_EPERM, [equals(1, command)]) for command in (_F_SETLEASE, _F_SETDELEG)]
     if not plan.scopes_signals:
         if plan.namespaced:
             # Of the processes outside, only the caller's own group can still be named: as 0.
