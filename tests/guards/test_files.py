@@ -219,6 +219,22 @@ def test_a_native_librarys_error_points_to_the_audit_log(run, project, provider)
     assert '"suggestion": "expose-ro=./secret.txt"' in logged.stderr
 
 
+@pytest.mark.kernel
+@pytest.mark.parametrize(
+    ("code", "needed"),
+    [
+        ("import sqlite3\nsqlite3.connect('out/a.db').execute('create table t (a)')", ["out/a.db", "out/a.db-journal"]),
+        ("import os\nos.symlink('a', 'out/link')", ["out"]),
+    ],
+)
+def test_following_the_suggestions_leads_to_a_policy_that_works(run, code, needed):
+    policy = EVERY_IMPORT
+    for path in needed:
+        assert run(code, policy, provider="landlock").stderr.endswith(f"to allow it, add: expose-rw=./{path}\n")
+        policy += f"expose-rw=./{path}\n"
+    assert run(code, policy, provider="landlock").returncode == 0
+
+
 def test_a_standard_stream_is_opened_by_name_only_for_the_access_that_it_has(run, project):
     code = "print(open('/dev/stdin').read(), attempt(open, '/dev/stdin', 'w'), attempt(open, 'secret.txt'))"
     with open(project / "secret.txt") as file:

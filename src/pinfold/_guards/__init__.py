@@ -5,7 +5,6 @@ modules imported here, so whatever only a denial, a socket or a child process ne
 """
 
 import errno
-import os
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -49,20 +48,16 @@ def install(session: "Session") -> None:
 
 
 def _explain_uncaught(session: "Session", error: object) -> None:
-    """Add a note to an error that the kernel raised and no guard saw coming."""
     if not isinstance(error, Exception) or hasattr(error, "denial"):
         return
-    number, file = (error.errno, error.filename) if isinstance(error, OSError) else (None, None)
+    number = error.errno if isinstance(error, OSError) else None
+    # These come first, because without a descriptor no module can be loaded.
     if isinstance(number, int) and (rule := session.policy.rule_for(_LIMIT_BEHIND.get(number, ""))):
         error.add_note(f"pinfold: the limit is '{rule.text}' ({rule.origin}); raise it to allow more")
     elif session.kernel:
-        from pinfold._guards.files import locate, sees_all_files
-
-        refusals = (errno.EACCES,) if sees_all_files(session) else (errno.EACCES, errno.ENOENT, errno.EROFS)
-        if isinstance(file, str | bytes):
-            if number in refusals and (path := locate(file)) and (denial := session.files.deny_list(path)):
-                error.add_note(str(denial))
-        elif not session.watched:  # Native libraries put the path into their own words, or leave it out.
-            words = [part for part in error.args if type(part) is str]
-            if any(os.strerror(refusal) in part for refusal in refusals for part in words):
-                error.add_note("pinfold: if the policy refused this, `--audit-log /dev/stderr` says why")
+        try:
+            from pinfold._guards.uncaught import note_for
+        except (ImportError, OSError):
+            return
+        if note := note_for(error, session):
+            error.add_note(note)

@@ -40,6 +40,8 @@ _PREDICATES = [getattr(test, "__code__", None) for test in (os.path.exists, os.p
 _MAX_REMEMBERED = 4096
 _access, _getcwd = os.access, os.getcwd
 
+databases: list[str] = []  # The last that SQLite opened for writing. Its errors name no file.
+
 
 def exists(path: str) -> bool:
     return _access(path, os.F_OK, follow_symlinks=False)
@@ -205,10 +207,7 @@ class FileGuard:
 
     def on_symlink(self, arguments: "Arguments") -> None:
         _, given, dir_fd = arguments
-        path = locate(given, dir_fd, last=False)
-        self.judge(
-            lambda _: self.rules.deny_write(path) or self.rules.deny_redirect(path), "write", given, path, "create"
-        )
+        self.judge(self.rules.deny_link, "write", given, locate(given, dir_fd, last=False), "create")
         self.forget()
 
     def on_truncate(self, arguments: "Arguments") -> None:
@@ -230,6 +229,8 @@ class FileGuard:
         path = locate(given)
         if exists(path):
             self.judge(self.rules.deny_read, "read", given, path)
+        if writes and path:
+            databases[:] = [path]
         # Where the kernel refuses to write, SQLite falls back to reading. Alone, this guard cannot make it do so.
         if writes and not (self.session.kernel and exists(path)):
             self.judge(self.rules.deny_write, "write", given, path, "create")

@@ -151,6 +151,14 @@ class FileRules:
             return Denial("write", path, "a link here would turn a path of the policy to another place")
         return None
 
+    def deny_link(self, path: str) -> Denial | None:
+        """Making a symbolic link. No rule may name the link itself, so its folder is suggested."""
+        denial = self.deny_change(path)
+        if denial and denial.suggestion:
+            suggestion = self._suggest("expose-rw", path.rpartition("/")[0] or "/")
+            return Denial("write", path, denial.reason, suggestion, denial.rule, denial.origin)
+        return denial or self.deny_redirect(path)
+
     def deny_exec(self, path: str) -> Denial | None:
         if _deepest(self._programs, path) or self.learning:
             return self._deny_hidden("exec", path)

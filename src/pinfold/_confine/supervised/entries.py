@@ -84,7 +84,7 @@ class Entries:
         self._record(call, place.path, "create")
 
     def _make_link(self, call: Call, target: str, place: Place) -> None:
-        self._check_new(call, place, self._files.deny_change(place.path) or self._files.deny_redirect(place.path))
+        self._check_new(call, place, self._files.deny_link(place.path))
         _in_parent(place, lambda parent, name: os.symlink(target, name, dir_fd=parent))
         self._record(call, place.path, "link")
 
@@ -110,8 +110,7 @@ class Entries:
             if path and (denial := self._files.deny_change(path)):
                 raise self._refusal(call, path, denial)
             is_link = stat.S_ISLNK(os.fstat(held).st_mode)
-            denial = self._files.deny_change(new.path) or (self._files.deny_redirect(new.path) if is_link else None)
-            self._check_new(call, new, denial)
+            self._check_new(call, new, (self._files.deny_link if is_link else self._files.deny_change)(new.path))
             source = own_name(held)
             _in_parent(new, lambda parent, name: os.link(source, name, dst_dir_fd=parent, follow_symlinks=True))
         finally:
