@@ -4,6 +4,7 @@ import os
 import shlex
 import shutil
 import signal
+import sys
 
 import pytest
 
@@ -138,10 +139,17 @@ def test_the_interactive_prompt_is_confined(project, any_provider):
             terminal.expect(">>> ")
             terminal.type(typed + "\n")
             terminal.expect(answer)
-        terminal.expect(">>> ")
-        terminal.type("exit(4)\n")
-        assert program.wait(30) == 4
+        status = _leave_prompt(terminal, program)
         assert "warning" not in terminal.screen.lower()
+    with Terminal() as terminal:  # The first releases of 3.13 lose the number themselves.
+        plain = project.start([sys.executable], env={"TERM": "xterm"}, **terminal.controlling())
+        assert status == _leave_prompt(terminal, plain) != 0
+
+
+def _leave_prompt(terminal, program):
+    terminal.expect(">>> ")
+    terminal.type("exit(4)\n")
+    return program.wait(30)
 
 
 @pytest.mark.kernel
