@@ -21,9 +21,9 @@ with atheris.instrument_imports(include=["pinfold"]):
     from pinfold._learn import AuditLog, Learner
     from pinfold._policy import Policy
 
-ACTIONS = "read list write exec socket connect listen lookup env import call eval limit".split()
+ACTIONS = "read list look write exec socket connect listen lookup env import call eval limit".split()
 TARGETS = ["{}", "/{}", "FOLDER/{}", "tcp|{}|80", "udp|::1|{}", "eval-{}", "eval-call={}", "os.{}"]
-DETAILS = ["", "create", "mkdir", "remove", "import", "{}"]
+DETAILS = ["", "create", "mkdir", "remove", "link", "import", "{}"]
 LEARNABLE = ("expose-", "net", "env", "python-import", "python-api", "exec", "eval-")
 EXISTING = "ignore=.env\n"
 
@@ -66,13 +66,17 @@ def check_learner(events: list[Event], path: Path, policy: Policy, files) -> Non
     assert all(line.isprintable() for line in (text + messages.getvalue()).split("\n"))
     learned = Policy.load(path)
     assert learned.sources == (str(path),)
-    assert [rule.key for rule in learned.rules if not rule.key.startswith(LEARNABLE)] == ["ignore"]
+    others = {rule.text for rule in learned.rules if not rule.key.startswith(LEARNABLE)}
+    assert others - {"os-sandbox=landlock"} == {EXISTING.strip()}
 
 
 def main(folder: Path) -> None:
-    # Without a kernel layer the learner has only these reports to go by, so all of them count.
-    policy = Policy(rules=Policy.parse("os-sandbox=subprocess").rules, directory=str(folder)).for_learning()
-    files = file_rules(policy)
+    # Without a kernel layer the learner has only these reports to go by, so most of them count. Looks need one.
+    alone, with_kernel = (
+        Policy(rules=Policy.parse(rules).rules, directory=str(folder)).for_learning()
+        for rules in ("os-sandbox=subprocess", "")
+    )
+    files = file_rules(alone)
     os.fsync = lambda descriptor: None  # Waiting for the disk would take most of the time.
 
     def one_input(data: bytes) -> None:
@@ -81,6 +85,7 @@ def main(folder: Path) -> None:
             return
         for event in events:
             check_round_trip(event)
+        policy = with_kernel if events[-1].action == "look" else alone
         folder.mkdir()  # For each input, because the fuzzer ends without letting us clean up.
         try:
             check_log(events, folder / "audit.jsonl", policy)

@@ -1,14 +1,20 @@
 #!/usr/bin/env bash
 # Boot Debian 12 on its own 6.1 kernel under QEMU, with no network device, and run the conformance suite there.
-# Needs root, an x86-64 host, and the packages qemu-system-x86, debootstrap and e2fsprogs.
+# Needs root, debootstrap, e2fsprogs and QEMU. ARCH is amd64 or arm64; the other machine's also needs qemu-user-static.
 # Arguments replace those that pytest gets by default. The Debian tree is kept in build/ for the next run.
 set -euo pipefail
 cd "$(dirname "$0")/../.."
-work=$PWD/build/old-kernel
+ARCH=${ARCH:-$(dpkg --print-architecture)}
+case $ARCH in
+    amd64) machine=x86_64 package=qemu-system-x86 console=ttyS0 board=(-cpu Nehalem) ;;
+    arm64) machine=aarch64 package=qemu-system-arm console=ttyAMA0 board=(-machine virt -cpu cortex-a72) ;;
+    *) echo "ARCH must be amd64 or arm64" >&2; exit 1 ;;
+esac
+work=$PWD/build/old-kernel-$ARCH
 root=$work/root
 
-for tool in qemu-system-x86_64 debootstrap mke2fs; do
-    command -v $tool >/dev/null || { echo "$tool is missing: install qemu-system-x86 debootstrap e2fsprogs" >&2; exit 1; }
+for tool in qemu-system-$machine debootstrap mke2fs; do
+    command -v $tool >/dev/null || { echo "$tool is missing: install $package debootstrap e2fsprogs" >&2; exit 1; }
 done
 [[ $EUID == 0 ]] || { echo "building the Debian tree needs root" >&2; exit 1; }
 
@@ -16,12 +22,12 @@ if [[ ! -e $work/ready ]]; then
     rm -rf --one-file-system "$root"
     mkdir -p "$root"
     # In a mount namespace, so that an interrupted build leaves no mount behind.
-    unshare --mount debootstrap --variant=minbase \
-        --include=linux-image-amd64,python3-venv,bubblewrap,libseccomp2,busybox bookworm "$root" >"$work/debootstrap.log"
+    unshare --mount debootstrap --variant=minbase --arch="$ARCH" \
+        --include="linux-image-$ARCH,python3-venv,bubblewrap,libseccomp2,busybox" bookworm "$root" >"$work/debootstrap.log"
     rm -f "$root"/var/cache/apt/archives/*.deb
     chroot "$root" python3 -m venv /opt/venv
     "$PYTHON" -m pip download --quiet --dest "$root/wheels" --python-version 3.11 --only-binary :all: \
-        numpy pytest pytest-timeout
+        --platform manylinux_2_28_$machine numpy pytest pytest-timeout
     chroot "$root" sh -c '/opt/venv/bin/pip --isolated install --quiet --no-index /wheels/*.whl && rm -r /wheels'
     touch "$work/ready"
 fi
@@ -39,9 +45,9 @@ printf '%s\n' "$@" >"$root/project/arguments"
 
 trap 'rm -f "$work/disk.img"' EXIT
 mke2fs -q -F -t ext4 -d "$root" "$work/disk.img" 3G
-timeout 2h nice qemu-system-x86_64 -smp 1 -m 2G -cpu Nehalem -nic none -display none -serial stdio -no-reboot \
+timeout 2h nice qemu-system-$machine "${board[@]}" -smp 1 -m 2G -nic none -display none -serial stdio -no-reboot \
     -kernel "$root"/boot/vmlinuz-6.1.* -initrd "$root"/boot/initrd.img-6.1.* \
     -drive "file=$work/disk.img,format=raw,if=virtio,cache=unsafe" \
-    -append "root=/dev/vda rw console=ttyS0 quiet panic=-1 mitigations=off init=/run-tests" </dev/null |
+    -append "root=/dev/vda rw console=$console quiet panic=-1 mitigations=off init=/run-tests" </dev/null |
     tee "$work/console.log"
 grep -q '^pytest ended with 0' "$work/console.log"

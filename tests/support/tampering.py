@@ -1,10 +1,14 @@
 """The many ways to get at one file, as attempts for `support.attempts`."""
 
+import platform
+
+HAS_OPEN = platform.machine() == "x86_64"  # aarch64 has only openat.
+
 
 def reads_of(path):
     return [
         f"read({path!r})",
-        f"syscall('open', b{path!r}, os.O_RDONLY)",
+        *([f"syscall('open', b{path!r}, os.O_RDONLY)"] if HAS_OPEN else []),
         f"syscall('openat2', AT_FDCWD, b{path!r}, bytes(24), 24)",
         f"read('/proc/self/cwd/' + {path!r})",
         f"read('/proc/self/root' + os.path.abspath({path!r}))",
