@@ -96,7 +96,8 @@ def network(folder: Path) -> list[Row]:
             threading.Thread(target=_serve, args=(server, drains), daemon=True).start()
             rules = (*rules, "python-import=@stdlib", f"net=ALLOW|tcp|127.0.0.1|{port}|OUT")
             commands = {"python": [sys.executable], **{n: confined(f"os-sandbox={n}", *rules) for n in PROVIDERS}}
-            return best_times({n: [*c, "-c", code, str(port)] for n, c in commands.items()}, folder, 9, printed_time)
+            runs = {name: [*command, "-c", code, str(port)] for name, command in commands.items()}
+            return best_times(runs, folder, 30, printed_time)  # A transfer's time varies by half, plain or confined.
 
     connect, transfer = against_server(CONNECT, False), against_server(TRANSFER, True)
     rows = []
