@@ -235,6 +235,18 @@ def test_following_the_suggestions_leads_to_a_policy_that_works(run, code, neede
     assert run(code, policy, provider="landlock").returncode == 0
 
 
+def test_an_uncaught_native_write_is_told_the_rule_for_writing(run):
+    require("unshare")
+    code = """
+        import ctypes, os
+        if ctypes.CDLL(None, use_errno=True).creat(b"new.txt", 0o600) < 0:
+            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()), "new.txt")
+    """
+    policy = EVERY_IMPORT + "python-api=ALLOW:native\n"
+    assert run(code, policy, provider="unshare").stderr.endswith("to allow it, add: expose-rw=./new.txt\n")
+    assert run(code, policy + "expose-rw=./new.txt", provider="unshare").returncode == 0
+
+
 def test_a_standard_stream_is_opened_by_name_only_for_the_access_that_it_has(run, project):
     code = "print(open('/dev/stdin').read(), attempt(open, '/dev/stdin', 'w'), attempt(open, 'secret.txt'))"
     with open(project / "secret.txt") as file:

@@ -102,6 +102,12 @@ def test_a_high_udp_port_stays_a_number_unless_the_run_serves_udp():
     assert learned(kernel("connect", "udp|127.0.0.1|40000")) == ["net=ALLOW|udp|127.0.0.1|40000|OUT"]
 
 
+@pytest.mark.parametrize(("path", "is_risky"), [("/proc/filesystems", False), ("/proc/cmdline", True)])
+def test_only_plain_facts_in_proc_go_unmarked(path, is_risky):
+    assert learned(kernel("read", path)) == [f"expose-ro={path}"]
+    assert ("RISKY" in Path("policy").read_text()) == is_risky
+
+
 def test_the_project_is_opened_only_for_names_that_cannot_be_known():
     assert learned(kernel("write", os.path.abspath("work.txt"), "create")) == ["expose-rw=./work.txt"]
     assert learned(kernel("write", os.path.abspath("tmpabcdefgh"), "create")) == ["expose-rw=."]

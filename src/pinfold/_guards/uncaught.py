@@ -17,7 +17,8 @@ def note_for(error: Exception, session: "Session") -> str:
     refusals = (errno.EACCES,) if sees_all_files(session) else (errno.EACCES, errno.ENOENT, errno.EROFS)
     if isinstance(error, OSError) and isinstance(error.filename, str | bytes):
         path = locate(error.filename) if error.errno in refusals else ""
-        return str(path and (session.files.deny_list(path) or ""))
+        deny = session.files.deny_write if error.errno == errno.EROFS else session.files.deny_list
+        return str(path and (deny(path) or ""))
     # Native libraries put the path into their own words, or leave it out.
     words = " ".join(part for part in error.args if type(part) is str)
     if any(refusal in words for refusal in _SQLITE_REFUSALS):
