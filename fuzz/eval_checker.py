@@ -12,9 +12,9 @@ import atheris
 
 with atheris.instrument_imports(include=["pinfold"]):
     from pinfold._errors import EvalSyntaxRejected
-    from pinfold._evaluate.language import language_of
+    from pinfold._eval.language import language_of
     from pinfold._policy import Policy
-    from pinfold._policy.eval_rules import SEALED
+    from pinfold._policy.language.eval_rules import SEALED
 
 POLICIES = ["eval-preset=agent", "eval-preset=calculator", "eval-preset=agent\neval-attribute=*\neval-magic=*", ""]
 LANGUAGES = [language_of(Policy.parse(text), "") for text in POLICIES]

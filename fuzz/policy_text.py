@@ -12,10 +12,10 @@ import atheris
 with atheris.instrument_imports(include=["pinfold"]):
     from pinfold._errors import ConfigSyntaxError
     from pinfold._policy import Policy, quote
-    from pinfold._policy.compare import gains
-    from pinfold._policy.files import FileRules
-    from pinfold._policy.keys import KEYS
-    from pinfold._policy.risks import risk_of
+    from pinfold._policy.decisions.files import FileRules
+    from pinfold._policy.language.keys import KEYS
+    from pinfold._policy.review.compare import gains
+    from pinfold._policy.review.risks import risk_of
 
 STARTS = ["", *(f"{key}=" for key in KEYS), "env=A*=${", 'expose-ro="\\', "net=ALLOW|tcp|", "python-api=DENY:"]
 FORMS = [*(start + "{}" for start in STARTS), "net=DENY|*|{}|*|*", "net=ALLOW|udp|::1|{}|IN", "eval-call:{}=len"]

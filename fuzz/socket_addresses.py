@@ -14,8 +14,8 @@ import sys
 import atheris
 
 with atheris.instrument_imports(include=["pinfold"]):
-    from pinfold._confine.supervised.addresses import MAX_LENGTH, Address, unix_address, unix_name
-    from pinfold._confine.supervised.dns import Query
+    from pinfold._os.supervisor.network.addresses import MAX_LENGTH, Address, unix_address, unix_name
+    from pinfold._os.supervisor.network.dns import Query
     from pinfold._policy import Policy
 
 PUBLIC_ONLY = Policy.parse("net=ALLOW|*|@public|*|OUT")

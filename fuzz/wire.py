@@ -26,12 +26,17 @@ import pandas as pd
 import pydantic
 
 with atheris.instrument_imports(include=["pinfold"]):
-    from pinfold._calls import failures, interpreter, logs, processes, protocol
-    from pinfold._calls.channel import Message
-    from pinfold._calls.wire import arrays, format, frames  # noqa: F401
-    from pinfold._calls.wire.decode import decode
-    from pinfold._calls.wire.encode import encode
     from pinfold._errors import Denial, RulePermissionError, SandBoxProtocolError, sandbox_denials
+    from pinfold._workers.host import interpreter, logs, processes
+    from pinfold._workers.host.channel import Message
+    from pinfold._workers.wire import (
+        failures,
+        format,
+        frames,  # noqa: F401
+        protocol,
+    )
+    from pinfold._workers.wire.decode import decode
+    from pinfold._workers.wire.encode import encode
 
 
 class Colour(enum.Enum):

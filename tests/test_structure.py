@@ -14,14 +14,14 @@ MAX_LINES = 450
 
 # Each part imports only from those before it. "__init__" is the public interface.
 ORDER = """
-    _errors _error_kinds _bootstrap _imitate _preload _quiet_id _policy _events _session _host _kernel _learn _confine
-    _evaluate _guards _calls __init__ integrations _cli __main__
+    _errors _error_kinds _policy _events _session _facts _learn _os _eval _python _workers __init__ integrations _cli
+    __main__
 """.split()
 
 # The imports that go the other way. None may run when its module loads.
 LATE_IMPORTS = {
     ("_errors.py", "_error_kinds"): "one home for all exceptions, most of which a run never needs",
-    ("_evaluate/entry.py", "_calls"): "eval-isolation=process runs the evaluation in a worker",
+    ("_eval/entry.py", "_workers"): "eval-isolation=process runs the evaluation in a worker",
 }
 
 

@@ -6,13 +6,6 @@ confined interpreter imports this package before the program starts.
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from pinfold._calls import AsyncInterpreter as AsyncInterpreter
-    from pinfold._calls import Executor as Executor
-    from pinfold._calls import Interpreter as Interpreter
-    from pinfold._calls import RunResult as RunResult
-    from pinfold._calls import run as run
-    from pinfold._calls import sandbox as sandbox
-    from pinfold._calls import sandboxes as sandboxes
     from pinfold._errors import ConfigSyntaxError as ConfigSyntaxError
     from pinfold._errors import Denial as Denial
     from pinfold._errors import EvalInterrupted as EvalInterrupted
@@ -29,20 +22,27 @@ if TYPE_CHECKING:
     from pinfold._errors import SandBoxProtocolError as SandBoxProtocolError
     from pinfold._errors import SandBoxTimeoutError as SandBoxTimeoutError
     from pinfold._errors import sandbox_denials as sandbox_denials
-    from pinfold._evaluate import guarded_eval as guarded_eval
+    from pinfold._eval import guarded_eval as guarded_eval
     from pinfold._policy import Policy as Policy
     from pinfold._session import is_in_sandbox as is_in_sandbox
+    from pinfold._workers import AsyncInterpreter as AsyncInterpreter
+    from pinfold._workers import Executor as Executor
+    from pinfold._workers import Interpreter as Interpreter
+    from pinfold._workers import RunResult as RunResult
+    from pinfold._workers import run as run
+    from pinfold._workers import sandbox as sandbox
+    from pinfold._workers import sandboxes as sandboxes
 
 __version__ = "0.1.0"
 
 _HOMES = {
-    "AsyncInterpreter": "_calls",
+    "AsyncInterpreter": "_workers",
     "ConfigSyntaxError": "_errors",
     "Denial": "_errors",
     "EvalInterrupted": "_errors",
     "EvalSyntaxRejected": "_errors",
-    "Executor": "_calls",
-    "Interpreter": "_calls",
+    "Executor": "_workers",
+    "Interpreter": "_workers",
     "Policy": "_policy",
     "RuleApiPermissionError": "_errors",
     "RuleEvalPermissionError": "_errors",
@@ -50,18 +50,18 @@ _HOMES = {
     "RuleModuleNotFoundError": "_errors",
     "RulePermissionError": "_errors",
     "RuleSocketConnectionRefusedError": "_errors",
-    "RunResult": "_calls",
+    "RunResult": "_workers",
     "SandBoxBaseExceptionError": "_errors",
     "SandBoxCrashError": "_errors",
     "SandBoxError": "_errors",
     "SandBoxProtocolError": "_errors",
     "SandBoxTimeoutError": "_errors",
-    "guarded_eval": "_evaluate",
+    "guarded_eval": "_eval",
     "is_in_sandbox": "_session",
-    "run": "_calls",
-    "sandbox": "_calls",
+    "run": "_workers",
+    "sandbox": "_workers",
     "sandbox_denials": "_errors",
-    "sandboxes": "_calls",
+    "sandboxes": "_workers",
 }
 __all__ = list(_HOMES)
 

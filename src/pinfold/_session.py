@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
     from pinfold._events import Event
     from pinfold._policy import Policy, Rule
-    from pinfold._policy.files import FileRules
+    from pinfold._policy.decisions.files import FileRules
 
 VARIABLE = "PINFOLD_SESSION"
 
@@ -81,7 +81,7 @@ def pack(policy: "Policy", files: "FileRules") -> "tuple[Any, Any]":
 
 def unpack(data: "tuple[Any, Any]") -> "tuple[Policy, FileRules]":
     from pinfold._policy import Policy
-    from pinfold._policy.files import FileRules
+    from pinfold._policy.decisions.files import FileRules
 
     policy = Policy.from_data(data[0])
     return policy, FileRules.from_data(data[1], _file_rules(policy))

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 import pinfold
-from pinfold._policy.keys import KEYS
+from pinfold._policy.language.keys import KEYS
 
 POLICY = """\
 expose-ro=./data

@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 
 from pinfold import Policy
-from pinfold._policy import call_table
-from pinfold._policy.keys import KEYS
+from pinfold._policy.language import call_table
+from pinfold._policy.language.keys import KEYS
 
 DOCS = Path(__file__).parents[2] / "docs"
 REFERENCE = (DOCS / "policy.md").read_text()

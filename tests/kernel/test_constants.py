@@ -10,9 +10,10 @@ import subprocess
 
 import pytest
 
-from pinfold._confine import filter as allowlist
-from pinfold._confine.supervised import addresses, entries, metadata, paths, sending, sockets
-from pinfold._kernel import landlock, namespaces, notify, raw, seccomp, syscalls
+from pinfold._os import filter as allowlist
+from pinfold._os.linux import landlock, namespaces, notify, raw, seccomp, syscalls
+from pinfold._os.supervisor.files import directory_ops, metadata, paths
+from pinfold._os.supervisor.network import addresses, sending, sockets
 from support.host import cannot_run
 
 KERNEL_HEADERS = """
@@ -44,7 +45,7 @@ KERNEL_CONSTANTS = [
     (seccomp, "", "_JUMP_EQUAL=BPF_JMP|BPF_JEQ|BPF_K _JUMP_AT_LEAST=BPF_JMP|BPF_JGE|BPF_K"),
     (allowlist, "", "_TIOCSTI _CLONE_FILES _CLONE_THREAD _F_SETFL _F_SETOWN _F_SETOWN_EX _F_SETLEASE"),
     (allowlist, "", "_TCP=IPPROTO_TCP _UDP=IPPROTO_UDP _PRIO_PROCESS _IOPRIO_WHO_PROCESS _MAP_SHARED _MAP_ANONYMOUS"),
-    (entries, "", "_AT_REMOVEDIR _AT_SYMLINK_FOLLOW _RENAME_NOREPLACE _RENAME_EXCHANGE"),
+    (directory_ops, "", "_AT_REMOVEDIR _AT_SYMLINK_FOLLOW _RENAME_NOREPLACE _RENAME_EXCHANGE"),
     (paths, "", "AT_SYMLINK_NOFOLLOW AT_EMPTY_PATH"),
     (metadata, "", "_MAX_ATTRIBUTE=XATTR_SIZE_MAX"),
 ]

@@ -9,8 +9,8 @@ from support.processes import processes_of
 # The sandbox for eval-isolation=process trusts its requests, which are pickles: it makes the calls in WORK.
 IN_SIBLING = """
 import operator, os, pickle, struct, tempfile, time
-from pinfold._confine.handle import rightless_channel
-from pinfold._kernel.raw import syscall
+from pinfold._os.launcher.handle import rightless_channel
+from pinfold._os.linux.raw import syscall
 class Call:
     def __init__(self, function, *arguments):
         self.recipe = function, arguments

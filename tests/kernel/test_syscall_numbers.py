@@ -4,7 +4,7 @@ import ctypes
 
 import pytest
 
-from pinfold._kernel.syscalls import NUMBERS
+from pinfold._os.linux.syscalls import NUMBERS
 from support.host import cannot_run
 
 # From this number on, a new call gets the same number on every architecture.

@@ -10,10 +10,11 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from pinfold import ConfigSyntaxError, Policy
-from pinfold._policy import call_table, matches, portable_path, quote
-from pinfold._policy.compare import gains
-from pinfold._policy.eval_rules import EvalRules, profiles
-from pinfold._policy.files import FileRules, Grant
+from pinfold._policy import matches, portable_path, quote
+from pinfold._policy.decisions.files import FileRules, Grant
+from pinfold._policy.language import call_table
+from pinfold._policy.language.eval_rules import EvalRules, profiles
+from pinfold._policy.review.compare import gains
 
 seeded = settings(
     derandomize=True, database=None, deadline=None, max_examples=200, suppress_health_check=list(HealthCheck)

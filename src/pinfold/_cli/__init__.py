@@ -52,7 +52,7 @@ def _usage() -> str:
 
 
 def _unknown(command: str) -> str:
-    from pinfold._policy.syntax import suggest
+    from pinfold._policy.language.syntax import suggest
 
     if not command:
         return ""

@@ -5,12 +5,12 @@ import os
 from collections.abc import Iterator
 
 from pinfold._cli.output import argument_parser, carry_out, print_json, print_rows, rule_fields
-from pinfold._host import file_rules
+from pinfold._facts import file_rules
 from pinfold._policy import DEFAULT_FILE, Policy, Rule, portable_path, select_policy
-from pinfold._policy.files import FileRules
-from pinfold._policy.keys import NO_EFFECT, NUMBERS
-from pinfold._policy.network import NetRule, format_ports
-from pinfold._policy.risks import risk_of
+from pinfold._policy.decisions.files import FileRules
+from pinfold._policy.decisions.network import NetRule, format_ports
+from pinfold._policy.language.keys import NO_EFFECT, NUMBERS
+from pinfold._policy.review.risks import risk_of
 
 _SETTINGS = ("os-sandbox", "py-sandbox", "learn", NO_EFFECT)
 _OF_EACH_RUN: dict[tuple[str, str], list[str]] = {

@@ -3,9 +3,9 @@
 import argparse
 
 from pinfold._cli.output import argument_parser, carry_out, print_json, print_rows, rule_fields
-from pinfold._host import file_rules
+from pinfold._facts import file_rules
 from pinfold._policy import Policy
-from pinfold._policy.compare import Change, gains
+from pinfold._policy.review.compare import Change, gains
 
 
 def main(arguments: list[str]) -> int:

@@ -9,8 +9,8 @@ import sys
 import tempfile
 from typing import Any
 
-from pinfold._confine import providers
 from pinfold._errors import SandBoxError
+from pinfold._os import providers
 
 _SECONDS_FOR_A_START = 60
 _NAMESPACE_REMEDY = (

@@ -6,11 +6,13 @@ from urllib.parse import urlsplit
 
 from pinfold._cli.output import argument_parser, carry_out, print_json, rule_fields
 from pinfold._errors import Denial, printable
-from pinfold._host import file_rules, programs, resolve
-from pinfold._policy import DEFAULT_FILE, Policy, Rule, addresses, call_table, quote, select_policy
-from pinfold._policy.files import Grant
-from pinfold._policy.network import normal_name
-from pinfold._policy.syntax import suggest
+from pinfold._facts import file_rules, programs, resolve
+from pinfold._policy import DEFAULT_FILE, Policy, Rule, quote, select_policy
+from pinfold._policy.decisions import addresses
+from pinfold._policy.decisions.files import Grant
+from pinfold._policy.decisions.network import normal_name
+from pinfold._policy.language import call_table
+from pinfold._policy.language.syntax import suggest
 
 # A denial, the rule that allows, or another reason to allow.
 Verdict = Denial | Rule | str

@@ -3,10 +3,10 @@
 import os
 import sys
 
-from pinfold import _bootstrap
-from pinfold._confine import launcher
-from pinfold._confine.job import Job, say
 from pinfold._errors import SandBoxError
+from pinfold._os import python_command
+from pinfold._os.job import Job, say
+from pinfold._os.launcher.main import run as launch
 
 _USAGE = """\
 usage: {command} [OPTION ...] [python option ...] (SCRIPT | -m MODULE | -c CODE | -) [ARGUMENT ...]
@@ -28,11 +28,11 @@ def main(arguments: list[str], *, learn: bool = False, python_sb: bool = False) 
     if "help" in options:
         print(_USAGE.format(command="python-sb" if python_sb else "pinfold learn" if learn else "pinfold run"))
         return 0
-    launcher.run(lambda: _job(options, rules, arguments, learn, python_sb))
+    launch(lambda: _job(options, rules, arguments, learn, python_sb))
 
 
 def _job(options: dict[str, str], rules: list[str], arguments: list[str], learn: bool, python_sb: bool) -> Job:
-    from pinfold._confine.preparation import homes
+    from pinfold._os.launcher.preparation import homes
     from pinfold._policy import DEFAULT_FILE, select_policy
 
     path = options.get("policy") or options.get("pysandboxes-config")
@@ -66,7 +66,7 @@ def _parse(arguments: list[str]) -> tuple[dict[str, str], list[str], list[str]]:
         if word in ("-h", "--help"):
             options["help"] = ""
         elif not word.startswith("--") or word in _PYTHONS_OWN:
-            taken, kind, _, _ = _bootstrap.split([word, "value", "script"])
+            taken, kind, _, _ = python_command.split([word, "value", "script"])
             for_python.append(word)
             if kind != "script":
                 break

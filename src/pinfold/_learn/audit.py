@@ -9,7 +9,7 @@ import time
 from pinfold._errors import SandBoxError, printable
 from pinfold._events import Event
 from pinfold._policy import Policy, quote
-from pinfold._policy.risks import is_secret_variable
+from pinfold._policy.review.risks import is_secret_variable
 
 # What one run may add. Past half of it repeats are left out, so that a loop cannot bury a different denial.
 MAX_BYTES = 8 * 1024 * 1024

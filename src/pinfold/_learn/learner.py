@@ -11,8 +11,8 @@ from pinfold._learn.needs import Needs
 from pinfold._learn.observations import Observations
 from pinfold._learn.render import render
 from pinfold._policy import Policy
-from pinfold._policy.files import FileRules
-from pinfold._policy.parser import MAX_SIZE, Parser, encoding_of
+from pinfold._policy.decisions.files import FileRules
+from pinfold._policy.language.parser import MAX_SIZE, Parser, encoding_of
 
 
 class Learner:

@@ -5,17 +5,19 @@ import re
 import sys
 
 from pinfold._errors import printable
-from pinfold._host import file_rules, programs, resolve
-from pinfold._host.placing import Program
-from pinfold._host.sources import SUFFIXES
+from pinfold._facts import file_rules, programs, resolve
+from pinfold._facts.file_grants import Program
+from pinfold._facts.local_modules import SUFFIXES
 from pinfold._learn.observations import Access, Observations
 from pinfold._learn.paths import PathChooser, files_read
-from pinfold._policy import Policy, Rule, addresses, call_table, keys, portable_path, quote
-from pinfold._policy.eval_rules import EvalRules, profiles
-from pinfold._policy.files import FileRules, is_within, lineage
-from pinfold._policy.network import normal_name
+from pinfold._policy import Policy, Rule, portable_path, quote
+from pinfold._policy.decisions import addresses
+from pinfold._policy.decisions.files import FileRules, is_within, lineage
+from pinfold._policy.decisions.network import normal_name
+from pinfold._policy.language import call_table, keys
+from pinfold._policy.language.eval_rules import EvalRules, profiles
+from pinfold._policy.language.syntax import Mistake
 from pinfold._policy.policy import is_variable_name
-from pinfold._policy.syntax import Mistake
 
 # The launcher sets these itself.
 _OWN_VARIABLES = ("TMPDIR", "PINFOLD_SESSION", "RES_OPTIONS")

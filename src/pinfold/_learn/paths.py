@@ -4,10 +4,10 @@ import os
 import re
 from collections.abc import Callable, Iterator
 
-from pinfold._host.sources import SUFFIXES
+from pinfold._facts.local_modules import SUFFIXES
 from pinfold._learn.observations import Access, Observations
-from pinfold._policy.files import FileRules, is_within, lineage
-from pinfold._policy.risks import is_broad, looks_secret
+from pinfold._policy.decisions.files import FileRules, is_within, lineage
+from pinfold._policy.review.risks import is_broad, looks_secret
 
 MANY = 5
 MANY_IN_PROJECT = 20  # The project's own folder also holds its sources, its history and often its secrets.

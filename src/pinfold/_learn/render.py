@@ -3,7 +3,7 @@
 from pinfold._errors import printable
 from pinfold._learn.needs import Needs
 from pinfold._policy import Rule
-from pinfold._policy.risks import risk_of
+from pinfold._policy.review.risks import risk_of
 
 # Each section's keys (or the start of them), and its heading.
 _SECTIONS = (

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from collections.abc import Iterable, Mapping, Sequence
     from typing import Any
 
-    from pinfold._policy.network import NetworkRules
+    from pinfold._policy.decisions.network import NetworkRules
 
 DEFAULT_FILE = ".py-sandboxes"
 _BUILT_IN = "python-import=@stdlib\npython-api=ALLOW:threads"
@@ -49,7 +49,7 @@ class Policy:
         """Read a policy from text. Raises `ConfigSyntaxError` with all of its errors."""
         if not isinstance(text, str):
             raise TypeError(f"Policy.parse takes a str, not {type(text).__name__}; Policy.load takes a path")
-        from pinfold._policy.parser import Parser
+        from pinfold._policy.language.parser import Parser
 
         return Parser().add_text(text, "<policy>").finish()
 
@@ -199,7 +199,7 @@ class Policy:
 
     def call_rule(self, name: str) -> Rule | None:
         """The `python-api` rule that decides a canonical name or a category: the most specific one, DENY first."""
-        from pinfold._policy import call_table
+        from pinfold._policy.language import call_table
 
         rules = self._values("python-api")
         for target in (name, name if name in call_table.CATEGORIES else call_table.category_of(name), "*"):
@@ -214,7 +214,7 @@ class Policy:
         return decided[name]
 
     def _decide_call(self, name: str) -> Denial | None:
-        from pinfold._policy import call_table
+        from pinfold._policy.language import call_table
 
         entry = name if name in call_table.CATEGORIES else call_table.canonical(name)
         if entry is None:
@@ -232,7 +232,7 @@ class Policy:
     def allows_system_programs(self) -> bool:
         if not self.learning and (self.rules_for("exec") or not self.rules_for("python-api")):
             return False
-        from pinfold._policy import call_table
+        from pinfold._policy.language import call_table
 
         return any(self.deny_call(name) is None for name in call_table.PROGRAM_STARTERS)
 
@@ -241,7 +241,7 @@ class Policy:
     @property
     def network(self) -> "NetworkRules":
         if "network" not in self._derived:
-            from pinfold._policy.network import NetworkRules
+            from pinfold._policy.decisions.network import NetworkRules
 
             self._derived["network"] = NetworkRules(self.rules_for("net"), self.learning)
         network: NetworkRules = self._derived["network"]
@@ -295,7 +295,7 @@ def select_policy(
     """
     if isinstance(policy, Policy) and not rules:
         return policy
-    from pinfold._policy.parser import Parser
+    from pinfold._policy.language.parser import Parser
 
     parser = Parser(policy if isinstance(policy, Policy) else None)
     if policy is None:

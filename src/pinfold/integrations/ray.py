@@ -13,10 +13,10 @@ from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 import pinfold
 from pinfold import Executor, Policy, SandBoxCrashError, SandBoxError, SandBoxProtocolError
-from pinfold._calls import failures
-from pinfold._calls.limits import check_timeout
-from pinfold._calls.processes import check_preload
-from pinfold._calls.scopes import policy_for_new_sandbox
+from pinfold._workers.host.limits import check_timeout
+from pinfold._workers.host.processes import check_preload
+from pinfold._workers.host.scopes import policy_for_new_sandbox
+from pinfold._workers.wire import failures
 from pinfold.integrations._extras import needs_extra
 
 with needs_extra("ray"):

@@ -80,13 +80,13 @@ class Node:
         return RayExecutor(Policy.parse(policy), timeout=timeout, ray_options=options)
 
     def sandboxed(self):
-        return [pid for pid in descendants(self.process.pid) if "pinfold._calls.template" in command_line(pid)]
+        return [pid for pid in descendants(self.process.pid) if "pinfold._workers.guest.template" in command_line(pid)]
 
     def kill(self):
         """Ray's processes only. The sandboxes have to die by themselves."""
         if self.process.returncode is None:
             for pid in descendants(self.process.pid):
-                if "pinfold._c" not in command_line(pid):
+                if not any(part in command_line(pid) for part in ("pinfold._os", "pinfold._workers")):
                     with contextlib.suppress(ProcessLookupError):
                         os.kill(pid, signal.SIGKILL)
             self.process.wait()

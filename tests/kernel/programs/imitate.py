@@ -25,7 +25,7 @@ def refuse(call, code=errno.EPERM, argument=None, flag=0):
 
 
 def old_kernel(abi, last_call):
-    from pinfold._kernel import landlock
+    from pinfold._os.linux import landlock
 
     real = landlock.abi()
     landlock.abi = lambda: min(abi, real)

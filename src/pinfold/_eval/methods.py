@@ -1,0 +1,154 @@
+"""Methods that can do unbounded work inside one call, each with a guard that prices it first.
+
+A guard is called as `guard(method, receiver, *args, **kwargs)`, where `method` is the real one, bound.
+"""
+
+from collections import Counter, deque
+from collections.abc import Callable
+from types import MethodType
+from typing import Any
+
+from pinfold._eval.budget import allocate, current, reserve, timed_turns
+from pinfold._eval.lazy import Metered
+from pinfold._eval.operators import PRICES, count_of, expect_bits, piece, price_rounding
+from pinfold._eval.text import shown, size_of, width_of
+
+Guard = Callable[..., Any]
+_TEXT = ("builtins.str", "builtins.bytes", "builtins.bytearray")
+_NUMBERS = ("builtins.int", "fractions.Fraction")
+_SEQUENCES = (*_TEXT, "builtins.list", "builtins.tuple", "collections.deque")
+_RANDOM = ("random.Random", "_random.Random")
+
+
+def _sized(size: Callable[..., int]) -> Guard:
+    """A guard from a function of the same arguments that gives the size of the result."""
+
+    def guard(method: Any, receiver: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return allocate(size(receiver, *args, **kwargs), method, *args, **kwargs)
+
+    return guard
+
+
+def _first_argument(receiver: Any, /, *args: Any, **kwargs: Any) -> int:
+    return count_of(args[0]) if args else max(map(count_of, kwargs.values()), default=0)
+
+
+def _base(text: Any) -> Any:
+    return str if issubclass(type(text), str) else bytes if issubclass(type(text), bytes) else bytearray
+
+
+def _replaced(text: Any, old: Any, new: Any, /, count: Any = -1) -> int:
+    growth = size_of(new) - size_of(old)
+    if growth <= 0:
+        return size_of(text)
+    found, count = _base(text).count(text, old), count_of(count)
+    return int(size_of(text) + growth * (found if count < 0 else min(found, count)))
+
+
+def _expanded(text: Any, /, tabsize: Any = 8) -> int:
+    return int(_base(text).count(text, "\t" if isinstance(text, str) else b"\t") * count_of(tabsize))
+
+
+def _translate(method: Any, text: str, table: Any, /) -> Any:
+    size, resolved = 0, {}
+    for character, count in Counter(str.__iter__(text)).items():
+        try:
+            resolved[ord(character)] = replacement = table[ord(character)]
+        except LookupError:
+            replacement = character
+        size += count * size_of(replacement)
+    return allocate(size, method, resolved)
+
+
+def _join(method: Any, separator: Any, iterable: Any, /) -> Any:
+    items = iterable if type(iterable) is list else list(iterable)
+    size = sum(map(len if set(map(type, items)) == {str} else size_of, items))
+    return allocate(size + size_of(separator) * len(items), method, items)
+
+
+def _extend(method: Any, receiver: Any, iterable: Any, /) -> Any:
+    return method(piece(iterable))
+
+
+def _iterate(method: Any, receiver: Any, /) -> Any:
+    return Metered(method(), timed_turns())
+
+
+def _show(method: Any, receiver: Any, /, *specification: Any) -> Any:
+    shown(receiver)
+    return allocate(sum(map(width_of, specification)), method, *specification)
+
+
+def _round(method: Any, receiver: Any, /, *args: Any) -> Any:
+    price_rounding(receiver, *args)
+    return method(*args)
+
+
+def _random_bits(method: Any, receiver: Any, bits: Any, /) -> Any:
+    expect_bits(count_of(bits))
+    return method(bits)
+
+
+def _draw(method: Any, receiver: Any, /, *args: Any, **kwargs: Any) -> Any:
+    count = count_of(kwargs.get("k", args[1] if len(args) > 1 else 1))
+    reserve(8 * count)
+    current().spend(count)
+    current().expect_seconds(count * 5e-7, f"drawing {count:,} random items takes too long")
+    return method(*args, **kwargs)
+
+
+class _Watched:
+    """Stands for a generator in a method that draws until a number fits, which for some arguments none does."""
+
+    def __init__(self, generator: Any) -> None:
+        self._generator = generator
+
+    def random(self) -> Any:
+        current().check()
+        return self._generator.random()
+
+    def __getattr__(self, name: str) -> Any:
+        from random import Random
+
+        return MethodType(getattr(Random, name), self)
+
+
+def _variate(name: str) -> Guard:
+    return lambda method, receiver, /, *args, **kwargs: getattr(_Watched(receiver), name)(*args, **kwargs)
+
+
+def _operator(name: str, reflected: bool) -> Guard:
+    if reflected:
+        return _sized(lambda right, left, *modulus: PRICES[name](left, right, *modulus))
+    return _sized(PRICES[name])
+
+
+def _build() -> dict[tuple[str, str], Guard]:
+    containers = [f"{kind.__module__}.{kind.__name__}" for kind in (object, list, tuple, dict, set, frozenset, deque)]
+    rows: list[tuple[Any, str, Guard]] = [
+        (_TEXT, "center ljust rjust zfill resize", _sized(_first_argument)),
+        (_TEXT, "replace", _sized(_replaced)),
+        (_TEXT, "expandtabs", _sized(_expanded)),
+        (_TEXT, "join", _join),
+        (["builtins.str"], "translate", _translate),
+        (["builtins.int"], "to_bytes", _sized(_first_argument)),
+        (_SEQUENCES, "extend extendleft", _extend),
+        (["builtins.list", "builtins.bytearray"], "__iter__", _iterate),
+        (["collections.Counter"], "elements", _iterate),
+        ([*containers, *_NUMBERS, "builtins.str", "builtins.float", "builtins.complex"], "__format__", _show),
+        (["decimal.Decimal"], "__format__", _show),
+        (containers, "__repr__ __str__", _show),
+        (_NUMBERS, "__round__", _round),
+        (_RANDOM, "getrandbits", _random_bits),
+        (_RANDOM, "randbytes", _sized(_first_argument)),
+        (_RANDOM, "choices sample", _draw),
+    ]
+    for name in ("betavariate", "gammavariate", "lognormvariate", "normalvariate", "vonmisesvariate"):
+        rows.append((_RANDOM, name, _variate(name)))
+    for name in PRICES:
+        rows.append(((*_SEQUENCES, *_NUMBERS), f"__{name}__ __i{name}__", _operator(name, False)))
+        rows.append(((*_SEQUENCES, *_NUMBERS), f"__r{name}__", _operator(name, True)))
+    return {(owner, name): guard for owners, names, guard in rows for owner in owners for name in names.split()}
+
+
+GUARDS = _build()  # By the class that defines the method, and the method's name.

@@ -1,0 +1,154 @@
+"""Imports, and the attributes of modules. The source holds real modules, and each read of one is judged here."""
+
+import builtins
+import importlib
+import sys
+from types import BuiltinFunctionType, FunctionType, ModuleType, SimpleNamespace
+from typing import TYPE_CHECKING, Any
+
+from pinfold._errors import Denial, RuleEvalPermissionError
+from pinfold._eval import reports
+from pinfold._eval.budget import current
+from pinfold._eval.library import EXPORTS, STAND_INS
+from pinfold._policy.language.eval_rules import is_magic
+
+if TYPE_CHECKING:
+    from pinfold._eval.language import Language
+
+
+def _uncharged(action: Any, *args: Any) -> Any:
+    """Loading a module is not the source's doing, so it costs no memory."""
+    budget = current()
+    if budget.memory:
+        budget.memory.measure()
+    try:
+        return action(*args)
+    finally:
+        if budget.memory:
+            budget.memory.measure(counted=False)
+
+
+def _load(name: str) -> ModuleType:
+    return sys.modules.get(name) or _uncharged(importlib.import_module, name)
+
+
+def _name_of(module: ModuleType) -> str:
+    name = vars(module).get("__name__")
+    return name if type(name) is str else "?"
+
+
+class Modules:
+    def __init__(self, language: "Language") -> None:
+        self._language = language
+        self._stand_ins: dict[str, dict[str, Any]] = {}
+        self._exported: dict[tuple[ModuleType, str], Any] = {}
+
+    def deny(self, name: str) -> Denial | None:
+        package = name.partition(".")[0]
+        if package == "pinfold":
+            return Denial("eval", name, "no rule opens Pinfold itself")
+        # What lies behind a module with an allowlist would be a way around it.
+        behind = name not in EXPORTS and (package in EXPORTS or any(part[:1] == "_" for part in name.split(".")))
+        return self._language.deny("eval-import", name, exactly=behind)
+
+    def deny_member(self, module: str, name: str) -> Denial | None:
+        """Judge `from module import name` as far as that can be done before running it."""
+        if name == "*":
+            return None
+        if is_magic(name):
+            return self._language.deny("eval-magic", name)
+        if module not in EXPORTS or name in EXPORTS[module] or f"{module}.{name}" in EXPORTS:
+            return self._language.deny("eval-attribute", name, implied=name[0] != "_")
+        return Denial("eval", f"{module}.{name}", f"it is not among the names that evaluated source gets from {module}")
+
+    def _require(self, denial: Denial | None) -> None:
+        if denial:
+            raise RuleEvalPermissionError(reports.record(denial))
+
+    def require_reachable(self, module: ModuleType, path: str = "") -> None:
+        """`path` is how it was reached: `os.path` is a submodule of `os`, whatever it calls itself."""
+        self._require(self.deny(path if sys.modules.get(path) is module else _name_of(module)))
+
+    def exposes(self, module: ModuleType, name: str) -> bool:
+        home, rules = _name_of(module), self._language.rules
+        value = vars(module).get(name)
+        if name[0] == "_" or isinstance(value, ModuleType) or rules.forbidding("eval-attribute", name):
+            return False
+        if rules.deny("eval-import", home):
+            return False
+        if home in EXPORTS:
+            return name in EXPORTS[home]
+        return name in vars(module) and not self._borrowed(module, name, value)
+
+    def _borrowed(self, module: ModuleType, name: str, value: Any) -> str:
+        """The package that a function or class comes from, if the module only imported it for its own use."""
+        if not isinstance(value, (type, FunctionType, BuiltinFunctionType)) or name in vars(module).get("__all__", ()):
+            return ""
+        home = str(value.__module__ or _name_of(module)).partition(".")[0].lstrip("_")
+        return "" if home == _name_of(module).partition(".")[0].lstrip("_") else str(value.__module__)
+
+    def read(self, module: ModuleType, name: str) -> Any:
+        try:
+            return self._exported[module, name]
+        except KeyError:
+            pass
+        home = _name_of(module)
+        path = f"{home}.{name}"
+        value = vars(module).get(name)
+        if isinstance(value, ModuleType) and name[0] != "_":
+            self._language.require("eval-attribute", name, implied=True)
+            self.require_reachable(value, path)
+            return value
+        self._require_module(module, home)
+        if home in EXPORTS and not hasattr(module, name):
+            raise AttributeError(f"module {home!r} has no attribute {name!r}")
+        self._require(self.deny_member(home, name))
+        if home == "builtins":
+            self._language.require("eval-call", name)
+            return self._language.all_builtins[name]
+        value = getattr(module, name)
+        if home in EXPORTS:
+            value = self._exported[module, name] = self._stand_ins_of(home).get(name, value)
+            return value
+        if isinstance(value, ModuleType):
+            self.require_reachable(value, path)
+            return value
+        if origin := self._borrowed(module, name, value):
+            self._require(self.deny(origin))
+            if origin in EXPORTS or origin == "builtins":
+                return self.read(_load(origin), value.__name__)
+        return self._language.attributes.vet(value)
+
+    def _require_module(self, module: ModuleType, home: str) -> None:
+        if self._language.rules.deny("eval-import", home):
+            aliases = [name for name, each in list(sys.modules.items()) if each is module and "." in name]
+            home = next((name for name in aliases if not self._language.rules.deny("eval-import", name)), home)
+        self._require(self.deny(home))
+
+    def _stand_ins_of(self, home: str) -> dict[str, Any]:
+        if home not in self._stand_ins and home in STAND_INS:
+            make = getattr(_load(f"pinfold._eval.library.{STAND_INS[home]}"), f"{home}_stand_ins")
+            self._stand_ins.setdefault(home, _uncharged(make, self._language))
+        return self._stand_ins.get(home, {})
+
+    def import_(self, name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0) -> Any:
+        """The source's `__import__`, which only an import statement and the interpreter can call."""
+        if type(fromlist) is list:  # C code loading a helper, as `strptime` does. It takes it from `sys.modules`.
+            _load(name)
+            return None
+        self._require(self.deny(name))
+        module = _load(name)
+        if not fromlist:
+            return sys.modules[name.partition(".")[0]]
+        if fromlist == ("*",):
+            public = vars(module).get("__all__") or list(vars(module))
+            fromlist = [each for each in public if self.exposes(module, each)]
+        return SimpleNamespace(**{each: self._member(module, name, each) for each in fromlist})
+
+    def _member(self, module: ModuleType, home: str, name: str) -> Any:
+        if not hasattr(module, name):
+            if hasattr(module, "__path__") and self.deny(f"{home}.{name}") is None:
+                _uncharged(builtins.__import__, home, None, None, (name,))
+            if not hasattr(module, name):
+                raise ImportError(f"cannot import name {name!r} from {home!r}", name=home)
+        return self._language.attributes.read(module, name)

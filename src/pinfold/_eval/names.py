@@ -1,0 +1,123 @@
+"""The builtins that the source sees: the real ones, with a stand-in for each that could pass a rule or a budget."""
+
+import builtins
+import math
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from pinfold._eval import lazy, operators
+from pinfold._eval.attributes import exact_name
+from pinfold._eval.budget import reserve, timed_turns
+from pinfold._eval.classes import checked_class
+from pinfold._eval.library import numbers
+from pinfold._eval.ownership import source_frame
+from pinfold._eval.text import guarded_format, shown, size_of, text_size
+from pinfold._policy.language.eval_rules import MATH_NAMES, is_magic
+
+if TYPE_CHECKING:
+    from pinfold._eval.language import Language
+
+BUILTIN_NAMES = frozenset(name for name in vars(builtins) if name[0] != "_") - {"True", "False", "None"}
+# A wildcard leaves these out: the first are not builtins, and the others run an interactive tool of the host's.
+BY_NAME_ONLY = MATH_NAMES | {"math", "breakpoint", "help", "license", "copyright", "credits"}
+_MISSING: Any = object()
+
+
+def _buffer_size(source: Any = b"", *args: Any, **kwargs: Any) -> int:
+    return size_of(source) or operators.count_of(source)
+
+
+def _sum(iterable: Any, /, start: Any = 0) -> Any:
+    if type(start) in (int, float):
+        return sum(iterable, start)
+    # Adding up sequences copies the total at each step.
+    return sum(lazy.Metered(iterable, timed_turns()), start)
+
+
+def _named(name: str, function: Any) -> Any:
+    if not isinstance(function, type):
+        function.__name__ = function.__qualname__ = name
+    return function
+
+
+_SHARED: dict[str, Any] = {
+    "ascii": lambda value, /: ascii(shown(value)),
+    "bytearray": checked_class(bytearray, _buffer_size),
+    "bytes": checked_class(bytes, _buffer_size),
+    "divmod": operators.GUARDED["divmod"],
+    "format": guarded_format,
+    "iter": lazy.guarded_iter,
+    "pow": operators.guarded_pow,
+    "range": lazy.Range,
+    "repr": lambda value, /: repr(shown(value)),
+    "round": operators.guarded_round,
+    "sum": _sum,
+    **{kind.__name__: lazy.metered_class(kind) for kind in (enumerate, filter, map, zip)},
+}
+
+
+def _frame() -> Any:
+    frame = source_frame()
+    if frame is None:
+        raise RuntimeError("there is no frame of evaluated source to look at")
+    return frame
+
+
+def _visible(namespace: Any) -> dict[str, Any]:
+    return {name: value for name, value in namespace.items() if name.isidentifier() and not is_magic(name)}
+
+
+def _stand_ins(language: "Language") -> dict[str, Any]:
+    attributes = language.attributes
+
+    def guarded_getattr(value: Any, name: object, default: Any = _MISSING, /) -> Any:
+        try:
+            return attributes.read(value, exact_name(name))
+        except AttributeError:
+            if default is _MISSING:
+                raise
+            return default
+
+    def guarded_hasattr(value: Any, name: object, /) -> bool:
+        return guarded_getattr(value, name, attributes) is not attributes
+
+    def guarded_print(*values: Any, sep: Any = " ", end: Any = "\n", file: Any = None, flush: Any = False) -> None:
+        if file is not None:
+            attributes.read(file, "write")
+        reserve(text_size(values) + size_of(sep) * len(values))
+        print(*values, sep=sep, end=end, file=file, flush=flush)
+
+    def guarded_vars(value: Any = _MISSING, /) -> dict[str, Any]:
+        return _visible(_frame().f_locals) if value is _MISSING else attributes.variables(value)
+
+    def guarded_dir(value: Any = _MISSING, /) -> list[str]:
+        if value is _MISSING:
+            return sorted(guarded_vars())
+        return [name for name in dir(value) if attributes.is_readable(value, name)]
+
+    def nested(name: str) -> Callable[..., Any]:
+        from pinfold._eval import program
+
+        return lambda *args, **kwargs: program.call_from_source(language, _frame(), name, args, kwargs)
+
+    return {
+        "delattr": lambda value, name, /: attributes.delete(value, name),
+        "dir": guarded_dir,
+        "getattr": guarded_getattr,
+        "globals": lambda: _visible(_frame().f_globals),
+        "hasattr": guarded_hasattr,
+        "locals": lambda: guarded_vars(),
+        "print": guarded_print,
+        "setattr": lambda value, name, new, /: attributes.write(value, name, new),
+        "type": language.classes.type,
+        "vars": guarded_vars,
+        **{name: nested(name) for name in ("compile", "eval", "exec")},
+    }
+
+
+def all_builtins(language: "Language") -> dict[str, Any]:
+    """Everything that `eval-call` can name."""
+    stand_ins = {name: _named(name, function) for name, function in {**_SHARED, **_stand_ins(language)}.items()}
+    mathematics = {name: numbers.MATH.get(name) or getattr(math, name) for name in MATH_NAMES}
+    real = {name: value for name, value in vars(builtins).items() if name in BUILTIN_NAMES}
+    return {**mathematics, "math": math, **real, **stand_ins}

@@ -1,0 +1,88 @@
+"""Finds the files that an `exec=` rule names, and those that the kernel needs in order to start them."""
+
+import os
+import sys
+
+from pinfold._facts.system_paths import PROGRAM_FOLDERS
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from pinfold._policy import Policy
+
+_PT_INTERP = 3
+_MAX_SHEBANGS = 4  # As in the kernel.
+
+
+def find(name: str) -> list[str]:
+    """A path as it is; a bare name wherever the host's PATH or the system's folders have it."""
+    if "/" in name:
+        return [name]
+    found = on_path(name)[:1] + _search(name, PROGRAM_FOLDERS)
+    if name in ("python", "python3", f"python3.{sys.version_info.minor}"):
+        found.insert(0, sys.executable)
+    return list(dict.fromkeys(found))
+
+
+def on_path(name: str) -> list[str]:
+    return _search(name, [folder for folder in os.environ.get("PATH", os.defpath).split(":") if folder[:1] == "/"])
+
+
+def search_path(policy: "Policy") -> str:
+    """A PATH for a sandbox that is given none, on which the allowed programs are found."""
+    names = [rule.value for rule in policy.rules_for("exec") if "/" not in rule.value]
+    folders = [os.path.dirname(path) for name in names for path in find(name)[:1]]
+    return ":".join(dict.fromkeys([*folders, *PROGRAM_FOLDERS[:3]]))
+
+
+def interpreters(program: str) -> list[str]:
+    """The programs that a script's `#!` line starts, directly or through `env`."""
+    found: list[str] = []
+    for _ in range(_MAX_SHEBANGS):
+        head = _head(program)
+        words = os.fsdecode(head[2:].partition(b"\n")[0].partition(b"\0")[0]).split() if head[:2] == b"#!" else []
+        if not words or not words[0].startswith("/"):
+            break
+        program = words[0]
+        found.append(program)
+        if program.endswith("/env"):
+            found += [path for word in words[1:3] if "/" not in word and word[0] != "-" for path in find(word)]
+    return [path for path in found if _is_program(path)]
+
+
+def loader(program: str) -> str | None:
+    """The dynamic loader that a 64-bit ELF program asks for."""
+    head = _head(program)
+    if head[:5] != b"\x7fELF\x02":
+        return None
+
+    def number(at: int, size: int) -> int:
+        return int.from_bytes(head[at : at + size], "little")
+
+    table, entry_size = number(32, 8), number(54, 2)
+    for index in range(number(56, 2)):
+        entry = table + index * entry_size
+        if number(entry, 4) == _PT_INTERP:
+            path = os.fsdecode(_head(program, number(entry + 8, 8)).partition(b"\0")[0])
+            return path if path.startswith("/") and _is_program(path) else None
+    return None
+
+
+def _search(name: str, folders: list[str] | tuple[str, ...]) -> list[str]:
+    return [f"{folder}/{name}" for folder in folders if _is_program(f"{folder}/{name}")]
+
+
+def _is_program(path: str) -> bool:
+    return os.access(path, os.X_OK) and os.path.isfile(path)
+
+
+def _head(path: str, offset: int = 0) -> bytes:
+    try:
+        descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+    except OSError:
+        return b""
+    try:
+        return os.pread(descriptor, 4096, offset)
+    except (OSError, OverflowError):
+        return b""
+    finally:
+        os.close(descriptor)

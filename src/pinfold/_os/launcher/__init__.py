@@ -1,0 +1,1 @@
+"""Runs unconfined, in the process that the user or the application started. Its input is trusted."""

@@ -1,0 +1,170 @@
+"""An application's handle on a sandbox whose first process serves it over a socket."""
+
+import os
+import select
+import socket
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Mapping, Sequence
+
+from pinfold import _session
+from pinfold._errors import Denial, SandBoxError
+from pinfold._os.job import CANNOT_START, RIGHTLESS_NAME, Outcome, read_frame
+from pinfold._os.supervisor import control
+from pinfold._policy import Policy
+
+_SECONDS_TO_OBEY = 10
+
+
+class Sandbox:
+    """Runs `python -m module` confined, with descriptor 3 joined to `channel`. It dies with this process."""
+
+    def __init__(
+        self,
+        policy: Policy,
+        module: str = control.WORKER_MODULE,
+        *,
+        python_args: Sequence[str] = (),
+        import_roots: Sequence[str] = (),
+        sources: Sequence[str] = (),
+        modules: Sequence[str] = (),
+        environment: Mapping[str, str] | None = None,
+        host_environment: Mapping[str, str] | None = None,
+        learn_file: str | None = None,
+        stdout: int | None = None,
+        stderr: int | None = None,
+    ) -> None:
+        """`host_environment` replaces `os.environ` as what the policy's `env` rules choose from."""
+        session = _session.current()
+        if session and session.kernel:
+            raise SandBoxError("a sandbox cannot be started inside another: give the outer policy these rules instead")
+        if policy.provider == "none":
+            print("pinfold: os-sandbox=none: nothing is confined", file=sys.stderr)
+        self._owner = os.getpid()
+        self._lock = threading.Lock()
+        self._is_started = False
+        self._failure = ""
+        self._outcome: Outcome | None = None
+        options = {
+            "import_roots": [os.fspath(root) for root in import_roots],
+            "sources": list(sources),
+            "modules": list(modules),
+            "environment": dict(environment or {}),
+            "learn_file": learn_file and os.path.abspath(learn_file),
+        }
+        self.channel, far_channel = socket.socketpair()
+        with far_channel:
+            self._control, far_control = socket.socketpair()
+            with far_control:
+                self._launcher = subprocess.Popen(
+                    control.launcher_command(far_control.fileno(), far_channel.fileno()),
+                    pass_fds=(far_control.fileno(), far_channel.fileno()),
+                    env=None if host_environment is None else {**_python_variables(), **host_environment},
+                    stdin=subprocess.DEVNULL,
+                    stdout=stdout,
+                    stderr=stderr,
+                    start_new_session=True,  # Ctrl-C is the application's to handle.
+                )
+        self._control.settimeout(None)
+        self._control.sendall(control.request(policy, [*python_args, "-P", "-m", module], options))
+
+    def wait_started(self) -> None:
+        with self._lock:
+            while not self._is_started and self._outcome is None:
+                self._receive(None)
+        if not self._is_started or self._failure:
+            raise SandBoxError(self._failure or "the sandbox's launcher died")
+
+    def sweep(self) -> None:
+        """Kills every process but the first, empties the temporary directory and restarts the count of CPU time."""
+        self._order(control.SWEEP)
+
+    def restart_cpu_count(self) -> None:
+        self._order(control.RESTART_CPU_COUNT)
+
+    def outcome(self, timeout: float | None = None) -> Outcome | None:
+        """How the sandbox ended, or None if it still runs after `timeout` seconds."""
+        deadline = None if timeout is None else time.monotonic() + timeout
+        while self._outcome is None:
+            # In short turns, so that another thread can close the sandbox meanwhile.
+            wait = 0.05 if deadline is None else min(max(deadline - time.monotonic(), 0), 0.05)
+            with self._lock:
+                if self._outcome is None and not self._receive(wait) and wait == 0:
+                    break
+        return self._outcome
+
+    def close(self) -> None:
+        if os.getpid() == self._owner:
+            with self._lock:
+                if self._control.fileno() >= 0:
+                    self._send(control.CLOSE)
+                    while self._outcome is None and self._receive(_SECONDS_TO_OBEY):
+                        pass
+                    if self._outcome is None:
+                        self._launcher.kill()
+                        self._outcome = Outcome(-9)
+                    self._launcher.wait()
+                    self._control.close()
+        else:
+            self._control.close()
+        self.channel.close()
+
+    def _order(self, order: bytes) -> None:
+        with self._lock:
+            if self._outcome is None:
+                self._send(order)
+            while self._outcome is None:
+                kind = self._receive(_SECONDS_TO_OBEY)
+                if kind == "done":
+                    return
+                if not kind:
+                    break
+        raise SandBoxError("the sandbox has ended")
+
+    def _send(self, order: bytes) -> None:
+        try:
+            self._control.send(order, getattr(socket, "MSG_NOSIGNAL", 0))
+        except OSError:
+            pass  # Its last words are still there to be read.
+
+    def _receive(self, timeout: float | None) -> str:
+        """The kind of the next message, or "" if none came in time."""
+        poll = select.poll()
+        poll.register(self._control, select.POLLIN)
+        if not poll.poll(None if timeout is None else timeout * 1000):
+            return ""
+        message = read_frame(self._control.fileno())
+        if message is None:
+            self._outcome = Outcome(CANNOT_START)
+            return "ended"
+        kind, *details = message
+        if kind == "started":
+            self._is_started = True
+        elif kind == "ended":
+            status, denial, self._failure = details
+            self._outcome = Outcome(status, Denial(*denial) if denial else None)
+        return str(kind)
+
+
+def rightless_channel() -> socket.socket:
+    """From inside a sandbox: the channel of a new one without rights. Closing the channel ends it."""
+    session = _session.current()
+    if not (session and session.kernel):
+        raise SandBoxError("inside a sandbox, eval-isolation=process needs a kernel provider: use os-sandbox=auto")
+    from pinfold._os.linux.raw import syscall
+
+    address = socket.AF_UNIX.to_bytes(2, "little") + RIGHTLESS_NAME
+    with socket.socket(socket.AF_UNIX) as channel:
+        try:
+            # Not `channel.connect`: the Python layer would take it for the program's own connection.
+            syscall("connect", channel.fileno(), address, len(address))
+        except OSError as error:
+            raise SandBoxError(f"cannot start a worker for eval-isolation=process: {error.strerror}") from None
+        return socket.socket(fileno=channel.detach())
+
+
+def _python_variables() -> dict[str, str]:
+    """Those without which the launcher might not be the same Python."""
+    return {name: os.environ[name] for name in ("PYTHONHOME", "LD_LIBRARY_PATH", "TMPDIR") if name in os.environ}

@@ -1,0 +1,1 @@
+"""Runs unconfined, beside the program. Every trapped call and every report that it reads is hostile."""

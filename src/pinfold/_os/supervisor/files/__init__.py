@@ -1,0 +1,1 @@
+"""Trapped calls that name a file."""

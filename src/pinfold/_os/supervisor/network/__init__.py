@@ -1,0 +1,1 @@
+"""Trapped calls on sockets, and name lookups."""

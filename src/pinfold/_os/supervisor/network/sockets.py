@@ -1,0 +1,162 @@
+"""Gets hold of the socket that a trapped call names.
+
+Where pidfd_getfd works the supervisor borrows it. Where it is refused, as in Docker, the supervisor creates every
+socket and keeps a twin descriptor until the socket is connected or listening. A twin also keeps a port taken after the
+program has closed its own descriptor, so twins that the program no longer holds are looked for and closed.
+"""
+
+import _socket
+import errno
+import os
+import resource
+
+from pinfold._os.linux import procfs
+from pinfold._os.linux.notify import Call, fail, signed
+from pinfold._os.linux.raw import syscall
+from pinfold._os.supervisor.waiting import Impatient
+from pinfold._session import save_listeners
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from pinfold._os.supervisor.context import Context
+
+_MAX_TWINS = 8192
+_SECONDS_BETWEEN_SWEEPS = 0.05
+_PIDFD_THREAD = os.O_EXCL
+
+
+def name_of(sock: _socket.socket) -> str:
+    """As /proc shows it in every process that holds it."""
+    return f"socket:[{os.fstat(sock.fileno()).st_ino}]"
+
+
+def is_connected_stream(sock: _socket.socket) -> bool:
+    try:
+        sock.getpeername()
+    except OSError:
+        return False
+    return bool(sock.type != _socket.SOCK_DGRAM)
+
+
+class Sockets:
+    def __init__(self, context: "Context") -> None:
+        self._context = context
+        self._twins: dict[str, _socket.socket] = {}
+        self._holders: dict[str, tuple[int, int]] = {}  # Where each socket that matters to us was seen last.
+        self._announced: dict[str, tuple[str, str, int]] = {}
+        self._sweep_is_due = False
+        self._has_thread_pidfds = True
+        self._last_caller = (0, -1)  # A thread and its pidfd, which is slow to open.
+        most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+
+    def create(self, call: Call) -> None:
+        """The filter has checked the three arguments, which are in registers."""
+        family, kind, protocol = map(signed, call.arguments[:3])
+        if len(self._twins) >= _MAX_TWINS:
+            self.sweep()
+            if len(self._twins) >= _MAX_TWINS:
+                raise fail(errno.EMFILE)
+        sock = _socket.socket(family, kind & 0xF, protocol, syscall("socket", family, kind | os.O_CLOEXEC, protocol))
+        try:
+            number = call.answer_with(sock.fileno(), bool(kind & os.O_CLOEXEC))
+            if not self._context.plan.can_borrow:
+                name = name_of(sock)
+                self._twins[name] = _socket.socket(fileno=os.dup(sock.fileno()))
+                self._holders[name] = (call.thread, number)
+                self._sweep_soon()
+        finally:
+            sock.close()
+
+    def take(self, call: Call) -> _socket.socket | None:
+        """A copy for the caller to close. None for a socket that is past needing a twin."""
+        number = signed(call.arguments[0])
+        if self._context.plan.can_borrow:
+            descriptor = self.borrow(call, number)
+        else:
+            name = procfs.descriptor_name(call.thread, number)
+            call.confirm()
+            if not name.startswith("socket:"):
+                raise fail(errno.ENOTSOCK if name else errno.EBADF)
+            if name not in self._twins:
+                return None
+            descriptor = os.dup(self._twins[name].fileno())
+        try:
+            return _socket.socket(fileno=descriptor)
+        except OSError:
+            os.close(descriptor)
+            raise
+
+    def borrow(self, call: Call, number: int) -> int:
+        thread, process = self._last_caller
+        if thread == call.thread:
+            try:
+                return syscall("pidfd_getfd", process, number, 0)
+            except ProcessLookupError:
+                pass  # The id has gone to another thread.
+        process = self._open_process(call.thread)
+        try:
+            call.confirm()
+            borrowed = syscall("pidfd_getfd", process, number, 0)
+            if self._has_thread_pidfds:  # Only such a descriptor dies with the thread that has the id.
+                process, self._last_caller = self._last_caller[1], (call.thread, process)
+            return borrowed
+        finally:
+            if process >= 0:
+                os.close(process)
+
+    def _open_process(self, thread: int) -> int:
+        if self._has_thread_pidfds:
+            try:
+                return syscall("pidfd_open", thread, _PIDFD_THREAD)
+            except OSError as error:
+                if error.errno != errno.EINVAL:
+                    raise
+                self._has_thread_pidfds = False  # Before Linux 6.9.
+        return syscall("pidfd_open", procfs.status(thread, "Tgid"), 0)
+
+    def release(self, sock: _socket.socket) -> None:
+        if self._twins and (twin := self._twins.pop(name_of(sock), None)):
+            self._holders.pop(name_of(sock), None)
+            twin.close()
+
+    def follow(self, call: Call, sock: _socket.socket) -> str:
+        """Returns a name for `still_held`."""
+        self._holders[name_of(sock)] = (call.thread, signed(call.arguments[0]))
+        return name_of(sock)
+
+    def announce(self, name: str, listener: tuple[str, str, int]) -> set[str]:
+        """Tells the Python layer of one more listener of the program's own. Returns the names of all that remain."""
+        self._announced[name] = listener
+        self._announced = {each: self._announced[each] for each in self.still_held(list(self._announced))}
+        save_listeners(self._context.folder, set(self._announced.values()))
+        return set(self._announced)
+
+    def still_held(self, names: list[str]) -> set[str]:
+        lost = {name for name in names if procfs.descriptor_name(*self._holders.get(name, (0, 0))) != name}
+        for pid in self._context.members() if lost else []:
+            for number in procfs.entries(f"/proc/{pid}/fd"):
+                if (name := procfs.descriptor_name(pid, number)) in lost:
+                    lost.remove(name)
+                    self._holders[name] = (pid, int(number))
+        for name in lost:
+            self._holders.pop(name, None)
+        return set(names) - lost
+
+    def sweep(self) -> None:
+        held = self.still_held(list(self._twins))
+        for name, twin in list(self._twins.items()):
+            if name not in held or is_connected_stream(twin):
+                self._holders.pop(name, None)
+                self._twins.pop(name).close()
+
+    def _sweep_soon(self) -> None:
+        def run() -> None:
+            self._sweep_is_due = False
+            with Impatient():
+                self.sweep()
+            self._sweep_soon()
+
+        if self._twins and not self._sweep_is_due:
+            self._sweep_is_due = True
+            self._context.loop.later(_SECONDS_BETWEEN_SWEEPS, run)

@@ -1,0 +1,72 @@
+"""Feeds the audit log and the learner, from the supervisor's own handlers and from the Python layer's pipe."""
+
+import os
+
+from pinfold import _events, _learn
+from pinfold._errors import SandBoxError
+from pinfold._os.job import say
+from pinfold._os.linux import procfs
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from pinfold._errors import Denial
+    from pinfold._os.supervisor.context import Context
+
+_MAX_REMEMBERED = 100_000
+
+
+class Records:
+    def __init__(self, context: "Context") -> None:
+        job = context.job
+        self._observers: list[_events.Observer] = []
+        if job.audit_log:
+            self._observers.append(_learn.AuditLog(job.audit_log, job.policy))
+        if job.learn_file:
+            self._observers.append(_learn.Learner(job.learn_file, job.policy, context.files))
+        self._seen: set[tuple[str, str, str]] = set()
+        self._unread = b""
+        # Also open for writing, so that it never reads as closed between two reports.
+        self._pipe = os.open(context.folder + "/reports", os.O_RDWR | os.O_NONBLOCK)
+        context.loop.watch(self._pipe, lambda events: self._read_reports())
+
+    def add(self, thread: int, action: str, target: str, detail: str, denial: "Denial | None") -> None:
+        if denial is None:
+            if (action, target, detail) in self._seen:
+                return
+            if len(self._seen) < _MAX_REMEMBERED:
+                self._seen.add((action, target, detail))
+        self._read_reports()  # What the Python layer said of this same access comes first.
+        try:
+            who = os.path.basename(os.readlink(f"/proc/{thread}/exe"))
+        except OSError:
+            who = os.fsdecode(procfs.read(f"/proc/{thread}/comm").strip())
+        self._publish(_events.Event(action, target, who, denial, detail, "kernel"))
+
+    def close(self, complete: bool) -> bool:
+        """Whether all was written."""
+        is_written = True
+        while self._read_reports():
+            pass
+        for observer in self._observers:
+            try:
+                observer.close(complete)
+            except (SandBoxError, OSError) as error:
+                say(str(error))
+                is_written = False
+        return is_written
+
+    def _read_reports(self) -> bool:
+        try:
+            data = self._unread + os.read(self._pipe, 65536)
+        except BlockingIOError:
+            return False
+        *lines, rest = data.split(b"\n")
+        self._unread = rest[: _events.MAX_REPORT]
+        for line in lines:
+            if event := _events.decode(line):
+                self._publish(event)
+        return True
+
+    def _publish(self, event: _events.Event) -> None:
+        for observer in self._observers:
+            observer.observe(event)

@@ -1,0 +1,1 @@
+"""What the rules allow. Each operation is decided here, once, for every layer."""

@@ -1,0 +1,258 @@
+"""Decisions about files: a policy's rules, placed on one host.
+
+Every path here is absolute, with its links resolved. `pinfold._facts` does that I/O; nothing in this module does any.
+"""
+
+from pinfold._errors import Denial
+from pinfold._policy import Rule, matches, portable_path
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Iterable
+    from typing import Any
+
+
+ANY_RUN_FOLDER = "/pinfold-*"
+
+
+def lineage(path: str) -> list[str]:
+    """The path and each folder above it, deepest first."""
+    found = []
+    while len(path) > 1:
+        found.append(path)
+        path = path.rpartition("/")[0]
+    found.append("/")
+    return found
+
+
+def is_within(path: str, folder: str) -> bool:
+    return path == folder or folder == "/" or path.startswith(folder + "/")
+
+
+class Grant:
+    """A right on a path and all below it, given by a rule or always (then `purpose` says what for).
+
+    `access` is "read", "write", "exec" or "list"; "list" alone covers one directory and nothing below it.
+    `kind` is what stood there at the start: "directory", "file", "special" or "missing"; or "virtual" for /dev/shm,
+    which stands for a folder of the sandbox's own.
+    """
+
+    __slots__ = ("access", "kind", "path", "purpose", "rule")
+
+    def __init__(self, path: str, access: str, kind: str, purpose: str = "", rule: Rule | None = None) -> None:
+        self.path = path
+        self.access = access
+        self.kind = kind
+        self.purpose = purpose
+        self.rule = rule
+
+
+class FileRules:
+    def __init__(
+        self,
+        grants: "Iterable[Grant]",
+        ignores: "Iterable[Rule]",
+        protected: dict[str, str],
+        links: dict[str, str],
+        directory: str,
+        learning: bool = False,
+    ) -> None:
+        """`protected` maps what no rule makes writable to the reason; `links` are those that lead to a grant."""
+        self.grants = tuple(grants)
+        self.ignores = tuple(ignores)
+        self.has_ignores = bool(self.ignores)
+        self.protected = protected
+        self.links = links
+        self.directory = directory
+        self.learning = learning
+        self.exposed: dict[str, Grant] = {}
+        self._always: dict[str, Grant] = {}
+        self._programs: dict[str, Grant] = {}
+        self._listable: set[str] = set()
+        for grant in self.grants:
+            if grant.access == "list":
+                self._listable.add(grant.path)
+                continue
+            if grant.access == "exec":
+                self._programs[grant.path] = grant
+            table = self.exposed if grant.rule and grant.access != "exec" else self._always
+            if grant.access == "write" or grant.path not in table:
+                table[grant.path] = grant
+
+    def grant_for(self, path: str) -> Grant | None:
+        """The grant that says most about a path: a writable one, else what is always granted, else a rule."""
+        always, exposed = _deepest(self._always, path), _deepest(self.exposed, path)
+        if exposed and exposed.access == "write" and not (always and always.access == "write"):
+            return exposed
+        return always or exposed
+
+    def is_always_granted(self, path: str, write: bool = False) -> bool:
+        grant = _deepest(self._always, path)
+        if grant is None:
+            return not write and path in self._listable
+        return not write or grant.access == "write"
+
+    def is_hidden(self, path: str) -> bool:
+        return self.has_ignores and self._hidden_by(path) is not None and not _deepest(self._always, path)
+
+    def deny_read(self, path: str) -> Denial | None:
+        if _deepest(self._always, path):
+            return None
+        return self._deny_hidden("read", path) or self._deny_unexposed("read", path, "expose-ro")
+
+    def deny_list(self, path: str) -> Denial | None:
+        return None if path in self._listable else self.deny_read(path)
+
+    def deny_write(self, path: str) -> Denial | None:
+        for place in lineage(path):
+            always = self._always.get(place)
+            if always and always.access == "write":
+                return None
+            if reason := self.protected.get(place) or self._as_run_folder(place):
+                return Denial("write", path, f"always read-only: {reason}")
+        denial = self._deny_hidden("write", path) or self._deny_unexposed("write", path, "expose-rw")
+        if denial or self.learning:
+            return denial
+        grant = _deepest(self.exposed, path)
+        if grant and grant.rule and grant.access != "write":
+            return _by_rule("write", path, "read-only", grant.rule, self._suggest("expose-rw", path))
+        return None
+
+    def deny_change(self, path: str) -> Denial | None:
+        """Removing, replacing or chmod. That /dev/null may be written to does not allow these."""
+        if path in self._always and self._always[path].access == "write":
+            return Denial("write", path, "what is always granted cannot itself be changed")
+        return self.deny_write(path)
+
+    def deny_mkdir(self, path: str) -> Denial | None:
+        """As `deny_write`, but the folders that lead to a writable path may be made too."""
+        denial = self.deny_write(path)
+        if denial and any(grant.access == "write" and is_within(grant.path, path) for grant in self.exposed.values()):
+            return denial if any(is_within(path, place) for place in self.protected) else None
+        return denial
+
+    def deny_move(self, path: str) -> Denial | None:
+        """Moving a folder would carry what is read-only below it out from under its rule."""
+        denial = self.deny_change(path)
+        if denial:
+            return denial
+        for place, reason in self.protected.items():
+            if is_within(place, path):
+                return Denial("write", path, f"it holds what is always read-only: {reason}")
+        for grant in self.exposed.values():
+            if grant.rule and grant.access != "write" and is_within(grant.path, path) and not self.learning:
+                suggestion = self._suggest("expose-rw", grant.path)
+                return _by_rule("write", path, "it holds what is read-only", grant.rule, suggestion)
+        return None
+
+    def deny_redirect(self, path: str) -> Denial | None:
+        """Whether a link may come to stand at `path`. The next run's grant would follow it."""
+        if any(is_within(place, path) for place in (*self.protected, *(grant.path for grant in self.grants))):
+            return Denial("write", path, "a link here would turn a path of the policy to another place")
+        return None
+
+    def deny_link(self, path: str) -> Denial | None:
+        """Making a symbolic link. No rule may name the link itself, so its folder is suggested."""
+        denial = self.deny_change(path)
+        if denial and denial.suggestion:
+            suggestion = self._suggest("expose-rw", path.rpartition("/")[0] or "/")
+            return Denial("write", path, denial.reason, suggestion, denial.rule, denial.origin)
+        return denial or self.deny_redirect(path)
+
+    def deny_exec(self, path: str) -> Denial | None:
+        if _deepest(self._programs, path) or self.learning:
+            return self._deny_hidden("exec", path)
+        folder, _, name = path.rpartition("/")
+        plain = folder in ("/usr/bin", "/bin") and name.replace("-", "_").isidentifier()
+        suggestion = f"exec={name}" if plain else self._suggest("exec", path)
+        return Denial("exec", path, "no exec rule names this program", suggestion)
+
+    def deny_socket(self, path: str) -> Denial | None:
+        """A writable tree is not enough: a socket inside it hands over the rights of whoever serves it."""
+        grant = self.exposed.get(path)
+        if self.learning or (grant and grant.access == "write"):
+            return self._deny_hidden("connect", path)
+        reason = "a Unix socket needs expose-rw on its own path"
+        return Denial("connect", path, reason, self._suggest("expose-rw", path))
+
+    def _as_run_folder(self, path: str) -> str | None:
+        """Those of other runs come and go, so `protected` has one entry for all in a folder."""
+        folder, _, suffix = path.rpartition("/pinfold-")
+        is_one = len(suffix) == 12 and not suffix.strip("0123456789abcdef")
+        return self.protected.get(folder + ANY_RUN_FOLDER) if is_one else None
+
+    def _deny_unexposed(self, action: str, path: str, key: str) -> Denial | None:
+        if self.learning or _deepest(self.exposed, path):
+            return None
+        reason = "no rule makes it writable" if action == "write" else "no rule exposes it"
+        return Denial(action, path, reason, self._suggest(key, path))
+
+    def _deny_hidden(self, action: str, path: str) -> Denial | None:
+        rule = self._hidden_by(path) if self.has_ignores else None
+        if rule is None or _deepest(self._always, path):
+            return None
+        return _by_rule(action, path, "hidden", rule, advice="; to allow it, remove or narrow that rule")
+
+    def _hidden_by(self, path: str) -> Rule | None:
+        for root in lineage(path):
+            # While learning nothing is exposed yet, so the project folder stands in.
+            if root in self.exposed or (self.learning and root in (self.directory, path)):
+                below = path[len(root) :].strip("/").split("/")
+                names = [root.rpartition("/")[2], *below]
+                for rule in self.ignores:
+                    pattern = rule.value.rstrip("/")
+                    if "/" not in pattern:
+                        for name in names:
+                            if name and matches(pattern, name):
+                                return rule
+                        continue
+                    parts = [part for part in pattern.split("/") if part not in ("", ".")]
+                    if _leads(parts, below) or (pattern[0] == "/" and _leads(parts, path[1:].split("/"))):
+                        return rule
+        return None
+
+    def _suggest(self, key: str, path: str) -> str:
+        return f"{key}={portable_path(path, self.directory)}"
+
+    def to_data(self, rules: "Iterable[Rule]") -> "tuple[Any, ...]":
+        """As builtins. Rules are stored as positions in `rules`, which `from_data` must be given again."""
+        position = {id(rule): index for index, rule in enumerate(rules)}
+        grants = [(g.path, g.access, g.kind, g.purpose, position[id(g.rule)] if g.rule else -1) for g in self.grants]
+        ignores = [position[id(rule)] for rule in self.ignores]
+        return grants, ignores, self.protected, self.links, self.directory, self.learning
+
+    @classmethod
+    def from_data(cls, data: "tuple[Any, ...]", rules: "Iterable[Rule]") -> "FileRules":
+        grants, ignores, *rest = data
+        known = list(rules)
+        return cls(
+            [Grant(path, access, kind, why, known[at] if at >= 0 else None) for path, access, kind, why, at in grants],
+            [known[at] for at in ignores],
+            *rest,
+        )
+
+
+def _deepest(table: dict[str, Grant], path: str) -> Grant | None:
+    while path:
+        if path in table:
+            return table[path]
+        path = path.rpartition("/")[0]
+    return table.get("/")
+
+
+def _leads(parts: list[str], names: list[str]) -> bool:
+    """Whether the pattern's parts match the first names; `**` stands for any number of them."""
+    reached = {0}
+    for part in parts:
+        if part == "**":
+            reached = set(range(min(reached), len(names) + 1))
+        else:
+            reached = {at + 1 for at in reached if at < len(names) and names[at] and matches(part, names[at])}
+        if not reached:
+            return False
+    return True
+
+
+def _by_rule(action: str, path: str, state: str, rule: Rule, suggestion: str = "", advice: str = "") -> Denial:
+    reason = f"{state} by '{rule.text}' ({rule.origin}){advice}"
+    return Denial(action, path, reason, suggestion, rule.text, rule.origin)

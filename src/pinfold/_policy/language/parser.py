@@ -1,0 +1,141 @@
+"""Turns policy files and text into a `Policy`. Reading the files is the only I/O in this package."""
+
+import os
+import sys
+
+from pinfold._errors import ConfigSyntaxError, printable
+from pinfold._policy.language import keys
+from pinfold._policy.language.syntax import Mistake, Scanner
+from pinfold._policy.policy import Policy
+from pinfold._policy.rule import Rule
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Sequence
+
+MAX_SIZE = 1024 * 1024
+_MAX_INCLUDE_DEPTH = 16
+_MAX_ERRORS = 200  # A file with more is not a policy, and each spelling hint takes time.
+
+
+def encoding_of(content: bytes) -> str:
+    """The codec that turns the file into text, with its byte order mark if it has one, and back."""
+    return {b"\xff\xfe": "utf-16-le", b"\xfe\xff": "utf-16-be"}.get(content[:2], "utf-8")
+
+
+class Parser:
+    """Collects rules and errors from any number of sources."""
+
+    def __init__(self, base: Policy | None = None) -> None:
+        try:
+            self._directory = base.directory if base else os.getcwd()
+        except OSError as error:
+            raise ConfigSyntaxError(f"cannot find the working directory: {error.strerror}") from None
+        self._learning = base.learning if base else False
+        self._rules = list(base.rules if base else ())
+        self._sources = dict.fromkeys(base.sources if base else ())
+        self._errors: list[str] = []
+        self._size = 0
+
+    def add_file(self, name: str, *, missing_ok: bool = False, included_at: str = "", depth: int = 0) -> None:
+        path = keys.absolute(name, self._directory)
+        if path in self._sources:  # Order never matters, so a second reading could add nothing.
+            return
+        self._sources[path] = None
+        try:
+            with open(path, "rb") as file:
+                content = file.read(MAX_SIZE + 1)
+            self._count(len(content), name)
+            text = content.decode(encoding_of(content))
+        except UnicodeDecodeError as error:
+            line = content.count(b"\n", 0, error.start) + 1
+            self._error(f"{name}:{line}", "this is not UTF-8 text; save the file as UTF-8")
+        except (OSError, ValueError) as error:
+            if not (missing_ok and isinstance(error, (FileNotFoundError, NotADirectoryError))):
+                hint = "; Policy.parse takes the text of a policy" if "=" in name else ""
+                self._error(included_at, f"cannot read the policy '{name}': {getattr(error, 'strerror', error)}{hint}")
+        else:
+            self._add_lines(text, name, path, depth)
+
+    def add_text(self, text: str, name: str) -> "Parser":
+        self._count(len(text), name)
+        self._add_lines(text, name, "", 0)
+        return self
+
+    def finish(self, overrides: "Sequence[str]" = ()) -> Policy:
+        """`overrides` are "KEY=VALUE" rules from the command line or from code."""
+        settled = self._settle(self._rules)
+        lock = settled.get(("learn", ""))
+        self._rules = []
+        for line in overrides:
+            if lock and lock.value == "false":
+                key = line.partition("=")[0]
+                self._error(lock.origin, f"'{lock.text}' locks the policy, so the added '{key}' rule is refused")
+            elif line.lstrip().startswith("#") or not line.strip():
+                self._error("command line", f"expected KEY=VALUE, not '{line}'")
+            else:
+                self._add_line(line, "command line", "", 0)
+        settled.update(self._settle(self._rules))
+        if self._errors:
+            raise ConfigSyntaxError(*self._errors)
+        return Policy(rules=settled.values(), directory=self._directory, sources=self._sources, learning=self._learning)
+
+    def _settle(self, rules: list[Rule]) -> dict[object, Rule]:
+        """Drop repeats, and report rules that want the same slot with different values."""
+        settled: dict[object, Rule] = {}
+        for rule in rules:
+            first = settled.setdefault(keys.slot(rule), rule)
+            if first is not rule and first.meaning != rule.meaning:
+                self._error(rule.origin, f"'{rule.text}' contradicts '{first.text}' ({first.origin}); keep one")
+        return settled
+
+    def _count(self, size: int, name: str) -> None:
+        self._size += size
+        if self._size > MAX_SIZE:
+            raise ConfigSyntaxError(*self._errors, f"{name}: a policy with its includes may be at most 1 MB")
+
+    def _error(self, origin: str, message: str) -> None:
+        if len(message) > 500:
+            message = f"{message[:250]}...{message[-250:]}"
+        self._errors.append(f"{origin}: {message}" if origin else message)
+        if len(self._errors) >= _MAX_ERRORS:
+            raise ConfigSyntaxError(*self._errors, f"{origin}: too many errors; the rest was not read")
+
+    def _add_lines(self, text: str, name: str, path: str, depth: int) -> None:
+        if "\0" in text:
+            self._error(name, "this is not text (it has a NUL character); save the file as UTF-8")
+            return
+        name = printable(name)
+        for number, line in enumerate(text.replace("\r\n", "\n").replace("\r", "\n").split("\n"), 1):
+            line = line.lstrip("\ufeff").strip()  # Files that were joined have a byte order mark in the middle.
+            if line and not line.startswith("#"):
+                self._add_line(line, f"{name}:{number}", path, depth)
+
+    def _add_line(self, line: str, origin: str, path: str, depth: int) -> None:
+        folder = os.path.dirname(path) or self._directory
+        key, equals, value = line.partition("=")
+        try:
+            if key.strip().lower() == "include-platform":
+                platform, *rest = value.split(None, 1) or [""]
+                if not rest:
+                    raise Mistake('expected include-platform=PLATFORM "FILE"')
+                if platform.lower() == sys.platform:
+                    self._include(rest[0], origin, folder, depth)
+            elif line[:7].lower() == "include" and line[7:8] in " \t\"'=":
+                self._include(line[7:].lstrip().removeprefix("="), origin, folder, depth)
+            elif not equals:
+                raise Mistake(f"expected KEY=VALUE, not '{line}'")
+            else:
+                self._rules += keys.Line(key.strip(), value, origin, self._directory, path).rules()
+        except Mistake as mistake:
+            for message in mistake.args:
+                self._error(origin, message)
+
+    def _include(self, value: str, origin: str, folder: str, depth: int) -> None:
+        field = Scanner(value, folder).fields()[0]
+        if depth >= _MAX_INCLUDE_DEPTH:
+            raise Mistake(f"includes are nested more than {_MAX_INCLUDE_DEPTH} deep")
+        name = keys.expanded(field)
+        if "/" not in name and folder != self._directory:
+            name = os.path.join(folder, name)
+        self.add_file(name, missing_ok=True, included_at=origin, depth=depth + 1)

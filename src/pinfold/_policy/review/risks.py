@@ -1,0 +1,159 @@
+"""Grants that a reviewer should look at twice. `check` warns of them, and the learner marks them."""
+
+import os
+
+from pinfold._policy.decisions import addresses
+from pinfold._policy.decisions.files import is_within
+from pinfold._policy.decisions.network import NetRule
+from pinfold._policy.language import call_table
+from pinfold._policy.policy import Policy
+from pinfold._policy.rule import Rule, matches
+
+_SYSTEM_FOLDERS = """/ /boot /dev /etc /home /media /mnt /opt /proc /root /run /srv /sys /tmp /usr /usr/local /var
+    /var/lib /var/log /var/run /var/tmp""".split()
+_FACTS_IN_PROC = ("/proc/filesystems", "/proc/uptime", "/proc/version")
+_HOME_FOLDERS = (".cache", ".config", ".local", ".local/share", ".local/state")
+_SECRET_FILES = """.env .env.* .ssh .aws .azure .gnupg .kube .docker .netrc .pgpass .pypirc .npmrc .git-credentials
+    gcloud credentials credentials.* secrets secrets.* id_rsa id_ecdsa id_ed25519 shadow *.pem *.key *.p12
+    *.pfx""".split()
+_RUN_LATER = """.git .github .bashrc .bash_profile .profile .zshrc .envrc .gitconfig autostart crontab cron.* systemd
+    Makefile""".split()
+_SECRET_WORDS = ("SECRET", "TOKEN", "PASSWORD", "PASSWD", "CREDENTIAL", "KEY", "AUTH", "DATABASE_URL", "DSN")
+_CODE_VARIABLES = ("LD_PRELOAD", "LD_AUDIT", "LD_LIBRARY_PATH", "PYTHONHOME", "PYTHONSTARTUP")
+_INTERPRETERS = "sh bash dash zsh ksh fish busybox env xargs perl ruby node".split()
+_CALLS = {
+    "*": "allows every sensitive call, and the system's programs",
+    "process-exec": "allows forking and starting programs",
+    "privileges": "allows changes of identity and namespaces",
+    "native": "native calls can switch off the Python layer",
+    "introspection": "introspection can switch off the Python layer",
+    "deserialization": "unpickling runs code that the data chooses",
+    "dynamic-code": "eval, exec and compile run unchecked",
+}
+_SETTINGS = {
+    ("os-sandbox", "none"): "nothing is confined",
+    ("os-sandbox", "subprocess"): "the kernel enforces nothing, so native code and other programs are not confined",
+    ("py-sandbox", "false"): "imports, sensitive calls and eval are not checked",
+    ("eval-namespace", "caller"): "evaluated source sees all of its caller's variables",
+}
+_LINK_LOCAL = addresses.parse_address("169.254.0.0") or 0
+
+
+def is_broad(path: str) -> bool:
+    """Whether a folder holds far more than any one program's files."""
+    home = os.environ.get("HOME", "").rstrip("/")
+    if home and (is_within(home, path) or path.removeprefix(home + "/") in _HOME_FOLDERS):
+        return True
+    return path in _SYSTEM_FOLDERS
+
+
+def looks_secret(path: str) -> bool:
+    return _has_name(path, _SECRET_FILES)
+
+
+def looks_like_socket(path: str) -> bool:
+    return "sock" in os.path.basename(path) or is_within(path, "/run") or is_within(path, "/var/run")
+
+
+def is_secret_variable(name: str) -> bool:
+    return any(word in name.upper() for word in _SECRET_WORDS)
+
+
+def risk_of(rule: Rule, policy: Policy) -> str:
+    """Why the rule is risky in this policy, or ""."""
+    match rule.key:
+        case "expose-ro" | "expose-rw":
+            return _file_risk(rule.value, rule.key == "expose-rw", policy)
+        case "env":
+            return "" if policy.deny_env(rule.value) else _variable_risk(rule)
+        case "net":
+            return _network_risk(NetRule(rule), policy)
+        case "python-import":
+            return "allows every import" if rule.value == "*" else ""
+        case "python-api":
+            return _call_risk(rule.value, policy)
+        case "exec":
+            return (
+                "this program runs any code that it is given" if os.path.basename(rule.value) in _INTERPRETERS else ""
+            )
+        case "learn":
+            return "" if policy.locked else "every run learns, so almost everything is allowed"
+        case "eval-call" | "eval-attribute" | "eval-import" | "eval-magic" if rule.value == "*":
+            return "a wildcard opens far more than evaluated source needs"
+    return _SETTINGS.get((rule.key, rule.value), "")
+
+
+def _has_name(path: str, patterns: list[str]) -> bool:
+    return any(matches(pattern, name) for name in path.split("/") for pattern in patterns)
+
+
+def _file_risk(path: str, writable: bool, policy: Policy) -> str:
+    own_part = path.removeprefix(policy.directory) if is_within(path, policy.directory) else path
+    if is_broad(path) or (is_within(path, "/proc") and path not in _FACTS_IN_PROC):
+        return f"exposes far more than one program's files{', for writing too' if writable else ''}"
+    if looks_secret(own_part):
+        return "files of this name often hold credentials"
+    if writable and looks_like_socket(path):
+        return "a socket hands over the rights of whoever serves it"
+    if writable and (_has_name(own_part, _RUN_LATER) or is_within(path, "/etc") or is_within(path, "/usr")):
+        return "what is written here may later run outside the sandbox"
+    if own_part != path and (missed := _missed_ignore(own_part.strip("/").split("/")[0], policy)):
+        return f"'{missed.text}' starts at each exposed path, not at the project, so it misses what is in here"
+    if is_within(policy.directory, path):
+        if writable:
+            return "the whole project is writable, with its sources and hooks"
+        if not any(matches(rule.value, ".env") for rule in policy.rules_for("ignore")):
+            return "the whole project is readable; consider ignore=.env"
+    return ""
+
+
+def _missed_ignore(top_name: str, policy: Policy) -> Rule | None:
+    """A pattern that seems to be written from the project's folder, although only a part of that is exposed."""
+    for rule in policy.rules_for("ignore"):
+        first, slash, _ = rule.value.removeprefix("./").partition("/")
+        if slash and first == top_name != "":
+            exposed = policy.rules_for("expose-ro") + policy.rules_for("expose-rw")
+            return None if any(other.value == policy.directory for other in exposed) else rule
+    return None
+
+
+def _variable_risk(rule: Rule) -> str:
+    if rule.value in _CODE_VARIABLES:
+        return "this variable loads code before the Python layer starts"
+    forwarded = [part[0] for part in rule.parsed if not isinstance(part, str)]
+    if "*" in forwarded:
+        return "forwards every variable, secrets included"
+    if any("*" in name for name in forwarded):
+        return "forwards every variable that matches, also those set later"
+    if any(map(is_secret_variable, forwarded)):
+        return "probably forwards a secret"
+    return "probably writes a secret into the policy" if rule.parsed and is_secret_variable(rule.value) else ""
+
+
+def _network_risk(rule: NetRule, policy: Policy) -> str:
+    if not rule.allows:
+        return ""
+    if "OUT" in rule.directions:
+        link_local = addresses.contains(rule.ranges, _LINK_LOCAL) or rule.host.startswith("169.254.")
+        if rule.spans_public_network:
+            internal = link_local and not policy.deny_connect(rule.protocols[0], "169.254.0.0", rule.ports[0][0])
+            return "data can be sent anywhere" + (", and internal hosts reached; consider @public" if internal else "")
+        if link_local:
+            return "link-local addresses serve a cloud's credentials"
+        if rule.host == "@private" or (rule.ranges and rule.ports[0][1] - rule.ports[0][0] > 1024):
+            return "reaches many internal services"
+        if rule.name.startswith("*."):
+            return "whoever controls a name under this domain can receive data"
+    if "IN" in rule.directions and (not rule.ranges or addresses.without(rule.ranges, addresses.LOOPBACK)):
+        return "other machines can connect"
+    return ""
+
+
+def _call_risk(value: str, policy: Policy) -> str:
+    action, _, target = value.partition(":")
+    if action == "DENY":
+        return ""
+    if (target == "process-exec" or target in call_table.PROGRAM_STARTERS) and policy.allows_system_programs:
+        return "without an exec rule, every program of the system may be started"
+    category = target if target == "*" or target in call_table.CATEGORIES else call_table.category_of(target)
+    return _CALLS.get(category, "")

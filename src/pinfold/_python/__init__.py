@@ -1,0 +1,1 @@
+"""The Python layer. It runs inside the sandbox, so nothing outside relies on it."""

@@ -1,0 +1,137 @@
+"""The program's own `eval`, `exec` and `compile`: refused, guarded by the eval layer, or left alone.
+
+An audit hook can refuse but not rewrite, so the three builtins are replaced. The eval layer loads on first use.
+"""
+
+import builtins
+import os
+import sys
+
+from pinfold._python import callers, hook, wrapping
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from types import FrameType, ModuleType
+    from typing import Any
+
+    from pinfold._session import Session
+
+_REAL: "dict[str, Any]" = {"eval": eval, "exec": exec, "compile": compile}
+_NO_KEYS = "; an eval key such as eval-preset=agent would run it guarded"
+_UNCHECKED = "; the eval keys can guard source text, but not this code object"
+_GRANTS = ("ALLOW:*", "ALLOW:dynamic-code", "ALLOW:builtins.")
+_ONLY_AST = 0x400
+_FUTURE_ANNOTATIONS = 0x1000000
+# These run their caller's strings, so they count as the program.
+_RUNNERS = tuple(
+    f"{os.path.dirname(os.__file__)}/{name}.py"
+    for name in "bdb cProfile code codeop doctest pdb profile timeit trace".split()
+)
+# These keep the real builtins: they load files, or are the eval layer. Their tracebacks and speed stay as they were.
+_EXEMPT = "_frozen_importlib _frozen_importlib_external runpy zipimport pinfold._eval.language".split()
+
+
+def install(session: "Session") -> None:
+    policy = session.policy
+    # Spares most runs the loading of the call table.
+    may_be_granted = any(rule.value.startswith(_GRANTS) for rule in policy.rules_for("python-api"))
+
+    def left_alone(name: str) -> bool:
+        if not may_be_granted:
+            return False
+        rule = policy.call_rule(f"builtins.{name}")
+        return rule is not None and rule.value.startswith("ALLOW:")
+
+    def refuse(name: str, target: str = "", hint: str = "") -> None:
+        """Refuse code that will not be guarded. A learning run writes the rule for it."""
+        from pinfold._errors import Denial, RuleApiPermissionError
+        from pinfold._python import denials
+
+        denial = policy.deny_call(f"builtins.{name}")
+        if denial:
+            reason = denial.reason + ("" if denial.rule else hint)
+            raise RuleApiPermissionError(
+                denials.record(Denial("call", target or denial.target, reason, *denial.to_data()[3:]))
+            )
+        if policy.learning and not left_alone(name):
+            denials.learn("call", f"builtins.{name}")
+
+    def call(real: "Any", /, *args: "Any", **kwargs: "Any") -> "Any":
+        name, frame = real.__name__, callers.caller()
+        if name == "compile":
+            flags = args[3] if len(args) > 3 else kwargs.get("flags", 0)
+            if not isinstance(flags, int) or flags & _ONLY_AST:
+                return real(*args, **kwargs)
+            if frame and not (args[4] if len(args) > 4 else kwargs.get("dont_inherit")):
+                flags |= frame.f_code.co_flags & _FUTURE_ANNOTATIONS
+            args, kwargs = (
+                ((*args[:3], flags, *args[4:]), kwargs) if len(args) > 3 else (args, {**kwargs, "flags": flags})
+            )
+        if _is_program(frame, name) and not left_alone(name):
+            has_keys = policy.learning or any(rule.key.startswith("eval-") for rule in policy.rules)
+            if has_keys and not policy.call_rule(f"builtins.{name}"):
+                from pinfold._eval import program
+
+                if program.can_guard(name, args):
+                    return program.call(policy, frame, name, args, kwargs)
+            refuse(name, hint=_UNCHECKED if has_keys else _NO_KEYS)
+        if name != "compile" and 0 < len(args) < 4:
+            return _run_in_frame(real, frame, *args, **kwargs)
+        return real(*args, **kwargs)
+
+    def watch(event: str, name: str, target: str) -> None:
+        """Close the other ways to make or run code, when the program takes them directly."""
+
+        def handler(_: object) -> None:
+            frame = sys._getframe(1).f_back  # Above the hook. None when the interpreter runs the script or the prompt.
+            if frame and frame.f_globals is not globals() and callers.kind(frame) is callers.PROGRAM:
+                refuse(name, target)
+
+        hook.on(event, handler)
+
+    def patch(module: "ModuleType") -> None:
+        for name in _REAL:
+            wrapping.replace(module, name, wrapping.around, call)
+
+    wrapping.on_load("pinfold._eval.reports", _attach)
+    if all(map(left_alone, _REAL)):
+        return
+    for name in _EXEMPT:
+        wrapping.on_load(name, lambda module: vars(module).update(_REAL))
+    wrapping.on_load(builtins.__name__, patch)
+    watch("exec", "exec", "")
+    watch("code.__new__", "compile", "types.CodeType")
+    watch("marshal.loads", "compile", "marshal.loads")
+    watch("marshal.load", "compile", "marshal.load")
+
+
+def _is_program(frame: "FrameType | None", name: str) -> bool:
+    if frame and frame.f_code.co_filename in _RUNNERS:
+        while frame and frame.f_code.co_filename in _RUNNERS:
+            frame = frame.f_back
+        # The interactive prompt is built on `code`.
+        return not frame or not (callers.package_of(frame) == "_pyrepl" or callers.kind(frame) is callers.PINFOLD)
+    if frame is None or callers.kind(frame) is callers.PROGRAM:
+        return True
+    # A library that does not know the builtin by any name was handed it, as in `column.apply(eval)`.
+    names, builtin = frame.f_code.co_names, vars(builtins)[name]
+    return name not in names and not any(value is builtin for value in tuple(frame.f_globals.values()))
+
+
+def _run_in_frame(
+    real: "Any", frame: "FrameType | None", source: "Any", globals: "Any" = None, locals: "Any" = None, **kwargs: "Any"
+) -> "Any":
+    """The builtin takes its default namespaces and future flags from its caller, which would now be this module."""
+    if frame and globals is None:
+        globals, locals = frame.f_globals, frame.f_locals if locals is None else locals
+    if frame and frame.f_code.co_flags & _FUTURE_ANNOTATIONS and real.__name__ == "exec":
+        if isinstance(source, (str, bytes)):
+            source = _REAL["compile"](source, "<string>", "exec", _FUTURE_ANNOTATIONS)
+    return real(source, {} if globals is None else globals, locals, **kwargs)
+
+
+def _attach(reports: "ModuleType") -> None:
+    from pinfold._python import denials
+
+    reports.on_denial[:] = [denials.record]
+    reports.on_learned[:] = [lambda rule: denials.learn("eval", rule)]

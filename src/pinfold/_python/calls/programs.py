@@ -1,0 +1,114 @@
+"""Starting programs: judge the call and the program, and see to it that a child Python is guarded again.
+
+Each function here stands in for the C function of the same name, which it gets as `original`.
+"""
+
+import os
+import sys
+
+from pinfold._errors import Denial, RuleApiPermissionError, RuleFileNotFoundError, either
+from pinfold._os import python_command
+from pinfold._python import denials, environment
+from pinfold._python.calls import call_rules
+from pinfold._python.files import locate, sees_all_files, text_of
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Sequence
+    from typing import Any
+
+    from pinfold._python.wrapping import Function
+
+_INTERPRETER = locate(sys.executable)
+
+
+def execv(original: "Function", path: "Any", argv: "Any", /) -> object:
+    return original(path, _arguments(judge("os.execv", [path]), argv))
+
+
+def execve(original: "Function", path: "Any", argv: "Any", env: "Any") -> object:
+    return original(path, _arguments(judge("os.execve", [path]), argv), _variables(env))
+
+
+def posix_spawn(original: "Function", path: "Any", argv: "Any", env: "Any", /, **options: object) -> object:
+    return original(path, _arguments(judge("os.posix_spawn", [path]), argv), _variables(env), **options)
+
+
+def posix_spawnp(original: "Function", path: "Any", argv: "Any", env: "Any", /, **options: object) -> object:
+    folders = [""] if "/" in text_of(path) else os.get_exec_path()
+    program = judge("os.posix_spawnp", [os.path.join(folder, text_of(path)) for folder in folders])
+    return original(path, _arguments(program, argv), _variables(env), **options)
+
+
+def fork_exec(
+    original: "Function",
+    argv: "Any",
+    paths: "Any",
+    close: object,
+    keep: object,
+    cwd: "Any",
+    env: "Any",
+    /,
+    *rest: object,
+) -> object:
+    program = judge("_posixsubprocess.fork_exec", [os.path.join(text_of(cwd or ""), text_of(path)) for path in paths])
+    if env is not None:
+        variables = environment.complete(dict(entry.partition(b"=")[::2] for entry in env), call_rules.session())
+        env = [name + b"=" + value for name, value in variables.items()]
+    return original(_arguments(program, argv), paths, close, keep, cwd, env, *rest)
+
+
+def judge(call: str, candidates: "Sequence[Any]") -> str:
+    """Raise unless the call may start the first of these that exists. Returns that program, or "" if there is none."""
+    session, names = call_rules.session(), call_rules.chain(call)
+    policy, paths = session.policy, [path for path in map(locate, candidates) if path]
+    found = [path for path in paths if os.access(path, os.X_OK) and os.path.isfile(path)]
+    if session.kernel:  # The search goes on past a program that the kernel refuses.
+        found.sort(key=lambda path: session.files.deny_exec(path) is not None)
+    refusal = call_rules.deny(policy, names)
+    name = (
+        os.path.basename(str(candidates[0]) if isinstance(candidates[0], int) else text_of(candidates[0]))
+        if paths
+        else ""
+    )
+    # A shell is of little use without the programs that it starts, so for it the call's own rule is the advice.
+    if refusal and (refusal.rule or name == "sh" or not paths):
+        raise RuleApiPermissionError(denials.record(refusal))
+    if found:
+        denial = session.files.deny_exec(found[0]) or refusal
+        if denial:
+            raise RuleApiPermissionError(denials.record(_through(denial, names[-1]), found[0]))
+        call_rules.learn(policy, names)
+        if policy.learning:
+            denials.learn("exec", found[0])
+        return found[0]
+    is_named = any(os.path.basename(rule.value) == name for rule in policy.rules_for("exec"))
+    if refusal or not (is_named or policy.allows_system_programs or sees_all_files(session)):
+        # Whether it is missing or only out of sight, code that probes for a program expects FileNotFoundError.
+        denial = session.files.deny_exec(f"/usr/bin/{name}" if len(paths) > 1 else paths[0]) or refusal
+        if denial:
+            denial = _through(denial.with_target(name if len(paths) > 1 else paths[0]), names[-1])
+            raise either(RuleApiPermissionError, RuleFileNotFoundError)(denials.record(denial))
+    return ""
+
+
+def _through(denial: Denial, call: str) -> Denial:
+    if denial.action != "exec" or denial.rule:
+        return denial
+    return Denial("exec", denial.target, f"{denial.reason}, which {call} would start", denial.suggestion)
+
+
+def _arguments(program: str, argv: "Any") -> object:
+    name = os.path.basename(program)
+    is_python = program == _INTERPRETER or (name.startswith("python") and not name[6:].strip("0123456789.dt"))
+    if not is_python or not isinstance(argv, list | tuple) or not argv:
+        return argv
+    words = [text_of(word) for word in argv[1:]]
+    return [argv[0], *python_command.command(words, call_rules.session().directory, same_input=False)]
+
+
+def _variables(env: "Any") -> object:
+    if not hasattr(env, "keys"):
+        return env  # None inherits the C environment, which keeps our variables. Anything else is about to be refused.
+    variables = {os.fsencode(name): os.fsencode(value) for name, value in zip(env.keys(), env.values(), strict=False)}
+    return environment.complete(variables, call_rules.session())

@@ -1,0 +1,1 @@
+"""Runs in the application. Whatever it reads from a sandbox is hostile."""

@@ -1,0 +1,112 @@
+"""`Executor`: a fresh process for each task.
+
+Each running task has a sandbox to itself, which the supervisor sweeps afterwards. So tasks cannot see or signal each
+other, the policy's limits hold for each task, and no process or temporary file reaches the next.
+"""
+
+import collections
+import concurrent.futures
+import contextlib
+import itertools
+import os
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any, ParamSpec, TypeVar
+
+from pinfold._errors import SandBoxError, SandBoxProtocolError
+from pinfold._workers.host import logs
+from pinfold._workers.host.limits import check_timeout, time_limit
+from pinfold._workers.host.processes import FOR_RESULTS, Template, TemplateLost, check_preload, value_of
+from pinfold._workers.host.scopes import PolicyLike, policy_for_new_sandbox
+from pinfold._workers.host.shipping import Shipper
+from pinfold._workers.wire import protocol
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+# With one sandbox more than there are tasks, the next process starts while the last one runs.
+_TASKS_BEFORE_A_SPARE = 50
+
+
+class Executor(concurrent.futures.Executor):
+    """Runs each task in a fresh, confined process. Tasks may be lambdas and closures.
+
+    `timeout` is in seconds, for each task. The modules in `preload` are imported once, before the processes fork.
+    """
+
+    __module__ = "pinfold"
+
+    def __init__(
+        self,
+        policy: PolicyLike | None = None,
+        max_workers: int | None = None,
+        *,
+        timeout: float | None = None,
+        preload: Sequence[str] = (),
+    ) -> None:
+        self._policy = policy_for_new_sandbox(policy, "an Executor")
+        self._seconds = time_limit(self._policy, check_timeout(timeout))
+        self._preload = (*check_preload(preload), *FOR_RESULTS)
+        self._shipper = Shipper(self._policy, by_value=True, preloaded=self._preload)
+        self._max_workers = (os.cpu_count() or 1) if max_workers is None else max_workers
+        self._threads = concurrent.futures.ThreadPoolExecutor(self._max_workers, "pinfold")
+        self._tasks = itertools.count(1)
+        # A host that cannot confine, or a module that cannot load, is reported here.
+        self._idle = collections.deque([self._new_template()])
+
+    def submit(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> concurrent.futures.Future[T]:
+        """The function, the arguments, and the values of the variables that the function names are copied now."""
+        try:
+            pickled = [bytes(part) for part in self._shipper.pack((fn, args, kwargs))]
+        except SandBoxProtocolError as error:
+            return self._threads.submit(_fail, error)
+        if "cloudpickle" not in self._preload and b"cloudpickle" in pickled[0]:
+            self._preload += ("cloudpickle",)  # Classes need it. It slows every fork, so it is not loaded sooner.
+        return self._threads.submit(self._run, fn, pickled)
+
+    def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
+        self._threads.shutdown(wait, cancel_futures=cancel_futures)
+        if not wait:
+            threading.Thread(target=self.shutdown, name="pinfold").start()
+            return
+        with contextlib.suppress(IndexError):
+            while True:
+                self._idle.pop().close()
+
+    def _new_template(self) -> Template:
+        template = Template(self._policy, preload=self._preload)
+        template.start()
+        return template
+
+    def _run(self, function: object, pickled: list[bytes]) -> Any:
+        try:
+            template = self._idle.popleft()
+        except IndexError:
+            template = self._new_template()
+        if template.preload != self._preload:
+            template.close()
+        try:
+            try:
+                worker = template.fork()
+            except TemplateLost:  # It was closed or died while idle, and has not seen this task.
+                template = self._new_template()
+                worker = template.fork()
+            try:
+                message = worker.ask(protocol.request("task", (None, logs.levels(), "value"), pickled), self._seconds)
+            finally:
+                worker.end()
+        finally:
+            if template.is_open:
+                template.fork_ahead()
+                self._idle.append(template)
+        if next(self._tasks) == _TASKS_BEFORE_A_SPARE:
+            with contextlib.suppress(OSError, SandBoxError):
+                self._idle.append(self._new_template())
+        try:
+            return value_of(message, function)
+        except (StopIteration, concurrent.futures.CancelledError) as error:  # These would hang or cancel an `await`.
+            raise RuntimeError(f"the task raised {type(error).__name__}") from error
+
+
+def _fail(error: Exception) -> Any:
+    raise error

@@ -1,0 +1,280 @@
+"""Pickles what goes into a sandbox. The application's code is sent along, so its files need not be readable there.
+
+A library's functions and classes go by name. The application's go in one of two ways:
+- `Shipper(policy)`, for `@sandbox`: with the top-level statements that they need, and no value of a global.
+- `Shipper(policy, by_value=True)`, and for code that has no source file: with the values of the globals that they name.
+"""
+
+import functools
+import inspect
+import io
+import linecache
+import marshal
+import os
+import pickle
+import sys
+import sysconfig
+import threading
+import types
+from collections.abc import Callable, Iterable
+from typing import Any, Protocol
+
+import cloudpickle
+
+from pinfold._errors import SandBoxProtocolError
+from pinfold._policy import Policy
+from pinfold._workers.guest import unpacking
+from pinfold._workers.host.outline import Outline, globals_of
+
+_OUT_OF_BAND = 65536  # Larger buffers, such as arrays, are sent without a copy.
+_PINFOLD = os.path.dirname(os.path.dirname(os.path.dirname(__file__))) + "/"
+_HEADER = ("__name__", "__file__", "__package__", "__path__")
+_SCALARS = frozenset({type(None), bool, int, float, str, bytes})
+_CACHED_FUNCTION = type(functools.cache(len))
+_CODE = (types.ModuleType, type, types.FunctionType, types.BuiltinFunctionType, _CACHED_FUNCTION)
+_ENVIRON = type(os.environ)
+
+Pickled = list[bytes | memoryview]
+Reduction = tuple[Any, ...]
+
+
+class Sandboxed(Protocol):
+    """What `@sandbox` keeps as `wrapper.__sandbox__`."""
+
+    function: Callable[..., Any]
+    wrapper: Callable[..., Any]
+
+    def may_run_under(self, policy: Policy) -> bool: ...
+
+
+# The decorated functions at the top level of modules and classes, by module and qualified name.
+sandboxed: dict[str, dict[str, Sandboxed]] = {}
+
+_outlines: dict[str, tuple[object, Outline]] = {}
+_outlining = threading.RLock()
+
+
+class Shipper:
+    def __init__(
+        self, policy: Policy, *, by_value: bool = False, preloaded: Iterable[str] = (), code_only: bool = False
+    ) -> None:
+        """With `code_only`, a function takes along only those of its globals that are modules, classes or functions."""
+        self.code_only = code_only
+        self.policy = policy
+        self.by_value = by_value
+        self._imported = {*preloaded, *(rule.value for rule in policy.rules_for("python-import"))} - {"__main__"}
+
+    def pack(self, value: object) -> Pickled:
+        file = io.BytesIO()
+        buffers: Pickled = []
+
+        def is_in_band(buffer: pickle.PickleBuffer) -> bool:
+            if buffer.raw().nbytes < _OUT_OF_BAND:
+                return True
+            buffers.append(buffer.raw())
+            return False
+
+        try:
+            _Pickler(self, file, is_in_band).dump(value)
+        except (TypeError, ValueError, pickle.PicklingError, RecursionError) as error:
+            raise SandBoxProtocolError(f"a value cannot be sent into the sandbox: {error}") from error
+        return [file.getvalue(), *buffers]
+
+    def pack_call(self, function: object, args: tuple[object, ...], kwargs: dict[str, object]) -> Pickled:
+        """`function` is None if the worker has it already."""
+        if function is None and _SCALARS.issuperset(map(type, (*args, *kwargs.values()))):
+            return [pickle.dumps((None, args, kwargs))]  # Making our pickler would be a tenth of such a call.
+        return self.pack((function, args, kwargs))
+
+    def is_fixed(self, function: Any) -> bool:
+        """Whether it is sent as a name, so that a worker may keep it. A closure's values can change."""
+        return not self.by_value and self.name_of(function) is not None
+
+    def is_imported(self, name: str) -> bool:
+        """Whether the worker imports this module in the ordinary way."""
+        module = sys.modules.get(name)
+        if module is None:
+            return False
+        if name in self._imported or name.partition(".")[0] in sys.stdlib_module_names:
+            return True
+        if name == "__main__" or (sandboxed.get(name) and not self.by_value and _has_decorated_definition(module)):
+            return False
+        file = vars(module).get("__file__")
+        if not isinstance(file, str) or not file.endswith(".py") or _is_installed(file):
+            return hasattr(module, "__spec__") and module.__spec__ is not None
+        return not self.by_value and not self.policy.learning and self.policy.deny_import(name) is None
+
+    def name_of(self, obj: Any) -> tuple[types.ModuleType, str, bool] | None:
+        """The module and qualified name that lead to it in a worker, and whether it is under `@sandbox` there."""
+        name, qualname = getattr(obj, "__module__", None), getattr(obj, "__qualname__", None)
+        module = sys.modules.get(name) if isinstance(name, str) else None
+        if module is None or not isinstance(qualname, str) or "<" in qualname:
+            return None
+        entry = sandboxed.get(module.__name__, {}).get(qualname)
+        is_plain = _look_up(module, qualname) is obj
+        if not is_plain and not (entry and entry.function is obj):
+            return None
+        if is_plain and self.is_imported(module.__name__):
+            return module, qualname, False
+        outline, code = _outline(module), getattr(inspect.unwrap(obj), "__code__", None)
+        if outline is None or (code and code.co_filename.startswith("<")):  # Typed at a prompt.
+            return None
+        is_defined = outline.defines(qualname.partition(".")[0]) if is_plain else qualname in outline.sandboxed
+        return (module, qualname, not is_plain) if is_defined else None
+
+
+class _Call:
+    """Unpickles as the result of a call."""
+
+    def __init__(self, function: Callable[..., object], *arguments: object) -> None:
+        self._reduction = function, arguments
+
+    def __reduce__(self) -> Reduction:
+        return self._reduction
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def __init__(self, shipper: Shipper, file: io.BytesIO, is_in_band: Callable[[pickle.PickleBuffer], bool]) -> None:
+        super().__init__(file, 5, is_in_band)
+        self._shipper = shipper
+        self._shared: dict[int, object] = {}  # What stands for each namespace and cell, so that they stay shared.
+
+    def reducer_override(self, obj: Any) -> Any:
+        if not isinstance(obj, (type, types.FunctionType, _CACHED_FUNCTION)):
+            return (unpacking.own_environment, (obj is not os.environ,)) if type(obj) is _ENVIRON else NotImplemented
+        entry = vars(obj).get("__sandbox__")
+        if entry is not None and entry.wrapper is obj:
+            return unpacking.nested, (entry.function, not entry.may_run_under(self._shipper.policy))
+        is_imported = isinstance(obj.__module__, str) and self._shipper.is_imported(obj.__module__)
+        if is_imported and obj.__module__ not in sandboxed:
+            return super().reducer_override(obj)
+        if (is_imported or not self._shipper.by_value) and (name := self._shipper.name_of(obj)):
+            module, qualname, is_decorated = name
+            namespace = self._namespace(module, {qualname.partition(".")[0]})
+            return unpacking.find_undecorated if is_decorated else unpacking.find, (namespace, qualname)
+        if isinstance(obj, types.FunctionType):
+            return self._reduce_function(obj)
+        if not isinstance(obj, type):
+            return unpacking.cache, (obj.__wrapped__, obj.cache_parameters())
+        if is_imported or obj.__module__ not in sys.modules:
+            return super().reducer_override(obj)
+        # The public way, `register_pickle_by_value`, would change how the whole application pickles.
+        return cloudpickle.cloudpickle._dynamic_class_reduce(obj)
+
+    def _namespace(self, module: types.ModuleType, names: Iterable[str]) -> _Call:
+        outline = None if self._shipper.is_imported(module.__name__) else _outline(module)
+        if outline is None:
+            return _Call(unpacking.namespace_of_library, module.__name__)
+        statements, left_out = outline.needed_for(names)
+        entries = sandboxed.get(module.__name__, {})
+        refused = {
+            qualname
+            for statement in statements
+            for qualname in statement.sandboxed
+            if qualname not in entries or not entries[qualname].may_run_under(self._shipper.policy)
+        }
+        header = _header(vars(module))
+        return _Call(unpacking.define, header, [statement.packed for statement in statements], refused, left_out)
+
+    def _reduce_function(self, function: types.FunctionType) -> Reduction:
+        code, lines, names, attribute_names = _pack_code(function.__code__, function.__code__.co_filename)
+        home = function.__globals__
+        module = sys.modules.get(home.get("__name__", ""))
+        variables = {}
+        namespace: object
+        if module and vars(module) is home and self._shipper.is_imported(module.__name__):
+            namespace, lines = self._namespace(module, ()), {}
+        elif module and vars(module) is home and self._has_statements(module, function):
+            namespace = self._namespace(module, names)
+        else:
+            namespace = self._shared.setdefault(id(home), _header(home))
+            variables = {
+                name: _as_import(home[name], attribute_names)
+                for name in names
+                if name in home and (not self._shipper.code_only or isinstance(home[name], _CODE))
+            }
+        closure = function.__closure__ or ()
+        cells = tuple(self._shared.setdefault(id(cell), _Call(unpacking.make_cell)) for cell in closure)
+        contents = {
+            index: _as_import(cell.cell_contents, attribute_names)
+            for index, cell in enumerate(closure)
+            if cell != types.CellType()
+        }
+        copied = ("__name__", "__qualname__", "__module__", "__doc__", "__defaults__", "__kwdefaults__")
+        attributes = {name: getattr(function, name) for name in copied} | vars(function)
+        attributes.pop("__sandbox__", None)
+        state = attributes, contents, variables
+        return unpacking.make_function, (code, lines, namespace, cells), state, None, None, unpacking.fill_function
+
+    def _has_statements(self, module: types.ModuleType, function: types.FunctionType) -> bool:
+        is_from_file = function.__code__.co_filename == vars(module).get("__file__")
+        return not self._shipper.by_value and is_from_file and _outline(module) is not None
+
+
+@functools.lru_cache(256)
+def _pack_code(code: types.CodeType, filename: str) -> tuple[bytes, unpacking.Lines, frozenset[str], frozenset[str]]:
+    """The code, its source lines, the globals that it reads and all the names in it."""
+    codes = [code]
+    for current in codes:
+        codes += [inner for inner in current.co_consts if isinstance(inner, types.CodeType)]
+    numbers = {number for current in codes for *_, number in current.co_lines() if number}
+    lines = {number: linecache.getline(filename, number) or "\n" for number in numbers}
+    names = frozenset(name for current in codes for name in current.co_names)
+    return marshal.dumps(code), lines, frozenset(globals_of(code)), names
+
+
+def _as_import(value: object, attribute_names: frozenset[str]) -> object:
+    """A module that a function names is the program's own import, with the submodules that it goes on to name."""
+    if not isinstance(value, types.ModuleType) or sys.modules.get(value.__name__) is not value:
+        return value
+    modules = ["os.path" if value is os.path else value.__name__]
+    for module in modules:
+        modules += [name for attribute in attribute_names if (name := f"{module}.{attribute}") in sys.modules]
+    return _Call(unpacking.import_for_program, *modules)
+
+
+def _header(namespace: dict[str, Any]) -> unpacking.Header:
+    header = {name: namespace[name] for name in _HEADER if name in namespace}
+    return header | ({"__path__": list(header["__path__"])} if "__path__" in header else {})
+
+
+def _look_up(module: types.ModuleType, qualname: str) -> object:
+    found: object = module
+    for name in qualname.split("."):
+        found = getattr(found, "__dict__", {}).get(name)
+    return found.__func__ if isinstance(found, staticmethod) else found
+
+
+def _has_decorated_definition(module: types.ModuleType) -> bool:
+    """True of an application even if it is installed. `sandbox(library.function)` does not make a library one."""
+    outline = _outline(module)
+    return outline is not None and bool(outline.sandboxed)
+
+
+@functools.lru_cache(1024)
+def _is_installed(file: str) -> bool:
+    return file.startswith((_PINFOLD, sysconfig.get_path("stdlib") + "/")) or any(
+        folder in file for folder in ("/site-packages/", "/dist-packages/")
+    )
+
+
+def _outline(module: types.ModuleType) -> Outline | None:
+    """None if the module has no source file, as at a prompt."""
+    name, file, spec = module.__name__, vars(module).get("__file__"), vars(module).get("__spec__")
+
+    def is_sandboxed(qualname: str, line: int) -> bool:
+        entry = sandboxed.get(name, {}).get(qualname)
+        if entry is None or _look_up(module, qualname) is entry.function:
+            return False
+        code = getattr(entry.function, "__code__", None)
+        return code is not None and (code.co_filename, code.co_firstlineno) == (file, line)
+
+    with _outlining:
+        if name not in _outlines or _outlines[name][0] is not spec:  # Reloading makes a new spec.
+            if not isinstance(file, str) or file.startswith("<") or file.endswith("/_pyrepl/__main__.py"):
+                return None
+            linecache.checkcache(file)
+            if not (source := linecache.getlines(file, vars(module))) or file.endswith(".pyc"):
+                return None
+            _outlines[name] = spec, Outline(module, source, is_sandboxed)
+        return _outlines[name][1]
