@@ -6,7 +6,7 @@ FUZZ_SECONDS ?= 600
 BIN := $(abspath $(VENV))/bin
 INSTALLED := $(VENV)/.installed
 
-.PHONY: setup setup-integrations demo test lint bench stress fuzz old-kernel
+.PHONY: setup setup-integrations demo test test-slow lint bench stress fuzz old-kernel
 
 # Confined code cannot write bytecode for Pinfold, so it is compiled here.
 setup: $(INSTALLED)
@@ -27,7 +27,10 @@ demo: setup
 	@PATH="$(BIN):$$PATH" sh examples/demo/run.sh
 
 test: setup
-	"$(BIN)/python" -m pytest --quiet --numprocesses auto --dist worksteal $(TESTS)
+	"$(BIN)/python" -m pytest --quiet --numprocesses auto --dist worksteal -m "not slow" $(TESTS)
+
+test-slow: setup-integrations
+	"$(BIN)/python" -m pytest --quiet --numprocesses auto --dist worksteal -m slow $(TESTS)
 
 lint: setup
 	"$(BIN)/ruff" check .

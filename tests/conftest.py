@@ -12,6 +12,7 @@ from support.servers import WebServer  # noqa: E402
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "kernel: needs a kernel provider (Linux with Landlock)")
+    config.addinivalue_line("markers", "slow: left out of `make test`; `make test-slow` runs it")
 
 
 def pytest_runtest_setup(item):
