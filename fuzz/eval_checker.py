@@ -12,7 +12,7 @@ import atheris
 
 with atheris.instrument_imports(include=["pinfold"]):
     from pinfold._errors import EvalSyntaxRejected
-    from pinfold._eval.language import language_of
+    from pinfold._eval.evaluation import language_of
     from pinfold._policy import Policy
     from pinfold._policy.language.eval_rules import SEALED
 

@@ -14,7 +14,7 @@ import types
 import pytest
 
 import pinfold
-from pinfold._eval.library import EXPORTS
+from pinfold._eval.runtime.module_allowlist import EXPORTS
 from pinfold._policy.language.eval_rules import PRESETS
 
 REFUSED = (pinfold.EvalSyntaxRejected, pinfold.RuleEvalPermissionError)

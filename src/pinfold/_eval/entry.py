@@ -5,10 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from pinfold import _session
-from pinfold._errors import SandBoxBaseExceptionError
-from pinfold._eval.language import Language, Unit, language_of
-from pinfold._eval.lazy import LAZY_TYPES, meter
-from pinfold._eval.ownership import is_own
+from pinfold._eval.evaluation import language_of, prepare, run_here
 from pinfold._policy import Policy, select_policy
 
 
@@ -33,51 +30,15 @@ def guarded_eval(
         session = _session.current()
         policy = session.policy if policy is None and session else select_policy(policy)
     language = language_of(policy, profile)
-    unit, scope = _prepare(language, source, names, mode)
-    return run_isolated(language, unit, scope, mode) if language.isolated else _run(language, unit, scope)
+    unit, scope = prepare(language, source, names, mode)
+    return (
+        language.run_isolated(evaluate_isolated, unit, scope, mode)
+        if language.isolated
+        else run_here(language, unit, scope)
+    )
 
 
-def evaluate_here(policy: Policy, source: str, names: Mapping[str, Any] | None, profile: str, mode: str) -> Any:
-    """What the worker of `eval-isolation=process` calls."""
-    language = language_of(policy, profile)
-    return _run(language, *_prepare(language, source, names, mode))
+def evaluate_isolated(*request: Any) -> Any:
+    from pinfold._workers.host.isolated import evaluate  # Slow to load, and absent on Windows.
 
-
-def _prepare(language: Language, source: str, names: Any, mode: str) -> tuple[Unit, dict[str, Any]]:
-    if not isinstance(source, str):
-        raise TypeError(f"the source must be a str, not {type(source).__name__}")
-    if mode != "eval" and mode != "exec":
-        raise ValueError(f"mode must be 'eval' or 'exec', not {mode!r}")
-    if type(names) is not dict and names is not None and not isinstance(names, Mapping):
-        raise TypeError(f"names must be a mapping, not {type(names).__name__}")
-    scope = {**names} if names else {}
-    try:
-        spelled = "".join(scope)
-    except TypeError:
-        raise TypeError("the keys of names must be strings") from None
-    if "<" in spelled:  # The guards have such names.
-        raise ValueError(f"{next(name for name in scope if '<' in name)!r} is not a name")
-    return language.compile(source.lstrip(" \t") if mode == "eval" else source, mode, scope), scope
-
-
-def _run(language: Language, unit: Unit, scope: dict[str, Any]) -> Any:
-    if not LAZY_TYPES.isdisjoint(map(type, scope.values())):
-        scope = {name: meter(value) for name, value in scope.items()}
-    try:
-        return language.run(unit, scope)
-    except Exception:
-        raise
-    except BaseException as error:
-        if type(error) in (BaseException, BaseExceptionGroup, GeneratorExit) or is_own(error):
-            # It would pass the caller's `except Exception`, and could end a server.
-            raise SandBoxBaseExceptionError(f"the source raised {type(error).__name__}") from error
-        raise
-
-
-def run_isolated(language: Language, unit: Unit, scope: dict[str, Any], mode: str) -> Any:
-    from pinfold._workers.host.isolated import evaluate
-
-    language.check_names(unit, scope)
-    used = {name: scope[name] for name in unit.loaded | unit.bound if name in scope}
-    limits = language.limits
-    return evaluate(language.policy, unit.source, used, language.profile, mode, limits.timeout, limits.alloc)
+    return evaluate(*request)

@@ -4,33 +4,30 @@ import functools
 import operator
 import string
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from pinfold._eval import lazy
-from pinfold._eval.attributes import exact_name
-from pinfold._eval.budget import allocate, reserve
-from pinfold._eval.operators import GUARDED, count_of, piece
+from pinfold._eval.budgets import iterators
+from pinfold._eval.budgets.budget import allocate, reserve
+from pinfold._eval.budgets.operators import GUARDED, count_of, piece
+from pinfold._eval.budgets.text_sizes import size_of, text_size
 from pinfold._eval.reports import refusal
-from pinfold._eval.text import size_of, text_size
+from pinfold._eval.runtime.attributes import Attributes, exact_name
 
-if TYPE_CHECKING:
-    from pinfold._eval.language import Language
-
-_itertools = functools.cache(lazy.itertools_stand_ins)
+_itertools = functools.cache(iterators.itertools_stand_ins)
 
 
-def heapq_stand_ins(language: "Language") -> dict[str, Any]:
+def heapq_stand_ins(attributes: Attributes) -> dict[str, Any]:
     import heapq
 
-    return {"merge": lambda *iterables, **options: heapq.merge(*map(lazy.timed_loop, iterables), **options)}
+    return {"merge": lambda *iterables, **options: heapq.merge(*map(iterators.timed_loop, iterables), **options)}
 
 
-def itertools_stand_ins(language: "Language") -> dict[str, Any]:
+def itertools_stand_ins(attributes: Attributes) -> dict[str, Any]:
     return _itertools()
 
 
-def operator_stand_ins(language: "Language") -> dict[str, Any]:
-    read = language.attributes.read
+def operator_stand_ins(attributes: Attributes) -> dict[str, Any]:
+    read = attributes.read
 
     def attrgetter(first: str, /, *others: str) -> Callable[[Any], Any]:
         paths = [exact_name(path).split(".") for path in (first, *others)]
@@ -52,7 +49,7 @@ def operator_stand_ins(language: "Language") -> dict[str, Any]:
     }
 
 
-def json_stand_ins(language: "Language") -> dict[str, Any]:
+def json_stand_ins(attributes: Attributes) -> dict[str, Any]:
     import json
 
     def dumps(obj: Any, *, cls: Any = None, **options: Any) -> str:
@@ -87,11 +84,11 @@ class Template(string.Template):
         return super().safe_substitute(*args, **kwargs)
 
 
-def string_stand_ins(language: "Language") -> dict[str, Any]:
-    return {"Formatter": language.attributes.formatter, "Template": Template}
+def string_stand_ins(attributes: Attributes) -> dict[str, Any]:
+    return {"Formatter": attributes.formatter, "Template": Template}
 
 
-def textwrap_stand_ins(language: "Language") -> dict[str, Any]:
+def textwrap_stand_ins(attributes: Attributes) -> dict[str, Any]:
     import textwrap
 
     def indent(text: str, prefix: str, predicate: Any = None) -> str:

@@ -5,17 +5,15 @@ import functools
 import math
 import re
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from pinfold._eval.attributes import WRITABLE_CLASSES
-from pinfold._eval.budget import current
-from pinfold._eval.classes import checked_class
-from pinfold._eval.lazy import timed_loop
-from pinfold._eval.library import EXPORTS
-from pinfold._eval.operators import GUARDED, bits_of, count_of, expect_bits
-
-if TYPE_CHECKING:
-    from pinfold._eval.language import Language
+from pinfold._eval.budgets.budget import current
+from pinfold._eval.budgets.iterators import timed_loop
+from pinfold._eval.budgets.methods import GUARDS
+from pinfold._eval.budgets.operators import GUARDED, bits_of, count_of, expect_bits
+from pinfold._eval.runtime.attributes import WRITABLE_CLASSES, Attributes
+from pinfold._eval.runtime.classes import checked_class
+from pinfold._eval.runtime.module_allowlist import EXPORTS
 
 _EXPONENT = re.compile(r"[eE][-+]?([\d_]+)")
 _BITS_IN_A_DIGIT = 4
@@ -64,7 +62,7 @@ MATH: dict[str, Any] = {
 }
 
 
-def math_stand_ins(language: "Language") -> dict[str, Any]:
+def math_stand_ins(attributes: Attributes) -> dict[str, Any]:
     return MATH
 
 
@@ -86,7 +84,7 @@ def _fraction() -> type:
     return checked_class(fractions.Fraction, _price_exponent)
 
 
-def fractions_stand_ins(language: "Language") -> dict[str, Any]:
+def fractions_stand_ins(attributes: Attributes) -> dict[str, Any]:
     return {"Fraction": _fraction()}
 
 
@@ -136,15 +134,13 @@ def _decimal() -> dict[str, Any]:
     return {"Decimal": number, "getcontext": Context, "localcontext": localcontext}
 
 
-def decimal_stand_ins(language: "Language") -> dict[str, Any]:
+def decimal_stand_ins(attributes: Attributes) -> dict[str, Any]:
     return _decimal()
 
 
-def random_stand_ins(language: "Language") -> dict[str, Any]:
+def random_stand_ins(attributes: Attributes) -> dict[str, Any]:
     """The module's functions share one generator with the host, which the source must neither seed nor read."""
     import random
-
-    from pinfold._eval.methods import GUARDS
 
     generator, functions = random.Random(), {}
     for name in EXPORTS["random"] - {"Random"}:
@@ -158,7 +154,7 @@ def _guarded(guard: Callable[..., Any], method: Any) -> Callable[..., Any]:
     return lambda *args, **kwargs: guard(method, method.__self__, *args, **kwargs)
 
 
-def statistics_stand_ins(language: "Language") -> dict[str, Any]:
+def statistics_stand_ins(attributes: Attributes) -> dict[str, Any]:
     """These are Python loops over the data, so they look at the clock while they draw it."""
     import statistics
 

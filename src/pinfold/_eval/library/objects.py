@@ -8,18 +8,16 @@ import importlib.util
 import typing
 from collections.abc import Callable, Mapping
 from types import BuiltinFunctionType, FunctionType, MethodType, SimpleNamespace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 from unicodedata import normalize
 
-from pinfold._eval.budget import current
-from pinfold._eval.classes import METACLASSES, check_bases
-from pinfold._eval.lazy import timed_loop
-from pinfold._eval.ownership import adopt, is_own, is_own_class
+from pinfold._eval.budgets.budget import current
+from pinfold._eval.budgets.iterators import timed_loop
 from pinfold._eval.reports import refusal
+from pinfold._eval.runtime.attributes import Attributes
+from pinfold._eval.runtime.classes import METACLASSES, check_bases
+from pinfold._eval.runtime.ownership import adopt, is_own, is_own_class
 from pinfold._policy.language.eval_rules import is_magic
-
-if TYPE_CHECKING:
-    from pinfold._eval.language import Language
 
 _MAX_FIELDS = 1000  # Each field becomes generated code.
 
@@ -40,11 +38,11 @@ def _for_own(decorator: Any) -> Callable[[Any], Any]:
     return guarded
 
 
-def abc_stand_ins(language: "Language") -> dict[str, Any]:
-    return {"ABCMeta": language.classes.abstract, "abstractmethod": _for_own(abc.abstractmethod)}
+def abc_stand_ins(attributes: Attributes) -> dict[str, Any]:
+    return {"ABCMeta": attributes.classes.abstract, "abstractmethod": _for_own(abc.abstractmethod)}
 
 
-def typing_stand_ins(language: "Language") -> dict[str, Any]:
+def typing_stand_ins(attributes: Attributes) -> dict[str, Any]:
     markers = [name for name in ("final", "override", "runtime_checkable") if hasattr(typing, name)]
 
     def named_tuple(*args: Any, **kwargs: Any) -> Any:
@@ -60,7 +58,7 @@ def typing_stand_ins(language: "Language") -> dict[str, Any]:
     }
 
 
-def collections_stand_ins(language: "Language") -> dict[str, Any]:
+def collections_stand_ins(attributes: Attributes) -> dict[str, Any]:
     def namedtuple(typename: str, field_names: Any, **options: Any) -> Any:
         names = field_names.replace(",", " ").split() if isinstance(field_names, str) else list(field_names)
         if len(names) > _MAX_FIELDS:
@@ -71,9 +69,7 @@ def collections_stand_ins(language: "Language") -> dict[str, Any]:
     return {"namedtuple": namedtuple}
 
 
-def functools_stand_ins(language: "Language") -> dict[str, Any]:
-    attributes = language.attributes
-
+def functools_stand_ins(attributes: Attributes) -> dict[str, Any]:
     def update_wrapper(wrapper: Any, wrapped: Any, assigned: Any = None, updated: Any = None) -> Any:
         _require_own(wrapper, "functools.wraps")
         for name in ("__module__", "__name__", "__qualname__", "__doc__"):
@@ -136,7 +132,7 @@ def _private_copy_module() -> Any:
     return module
 
 
-def copy_stand_ins(language: "Language") -> dict[str, Any]:
+def copy_stand_ins(attributes: Attributes) -> dict[str, Any]:
     module = _private_copy_module()
 
     def deepcopy(x: Any, memo: Any = None) -> Any:
@@ -179,12 +175,12 @@ def _private_dataclass() -> Any:
     return namespace["dataclass"]
 
 
-def dataclasses_stand_ins(language: "Language") -> dict[str, Any]:
+def dataclasses_stand_ins(attributes: Attributes) -> dict[str, Any]:
     import copy
     import dataclasses
     import inspect
 
-    read, process = language.attributes.read, _private_dataclass()
+    read, process = attributes.read, _private_dataclass()
 
     def dataclass(cls: Any = None, /, **options: Any) -> Any:
         if cls is None:
@@ -215,7 +211,7 @@ def dataclasses_stand_ins(language: "Language") -> dict[str, Any]:
         found = dataclasses.fields(value)
         if not is_own(value):
             for each in found:
-                language.require("eval-attribute", each.name)
+                attributes.permissions.require("eval-attribute", each.name)
         return tuple(map(copy.copy, found))  # `dataclass` renames a field that it is given as a default.
 
     def asdict(obj: Any, *, dict_factory: Any = dict) -> Any:
@@ -285,5 +281,5 @@ def _enums() -> dict[str, Any]:
     }
 
 
-def enum_stand_ins(language: "Language") -> dict[str, Any]:
+def enum_stand_ins(attributes: Attributes) -> dict[str, Any]:
     return _enums()

@@ -7,7 +7,7 @@ import weakref
 from types import FrameType, FunctionType
 from typing import Any, TypeVar
 
-from pinfold._eval.functions import is_wrapper
+from pinfold._eval.budgets.functions import is_wrapper
 
 T = TypeVar("T")
 

@@ -1,10 +1,23 @@
 """Every attribute that the source reads or writes, however it is spelled, is judged here.
 
-An attribute is judged by the class that defines it, so a subclass of the source's own gains nothing.
+The dot, `getattr`, format fields, `attrgetter` and the library's helpers all end in `Attributes.read` or
+`Attributes.write`. A read has three steps:
+
+1. Locate the class that defines the attribute, without running any of the source's code. The verdict belongs to that
+   class, so a subclass of the source's own gains nothing.
+2. Judge the name: what the source defined is open, and all else needs a rule or an attribute group.
+3. Vet the value. A class that has a stand-in becomes the stand-in, a module must be open, frames and code are refused,
+   and a method that can do unbounded work comes back bound to its guard from `budgets.methods`.
+
+A write is allowed only on the source's own objects, which `ownership` tracks.
+
+Judging is slow, so verdicts that hold for a whole class are kept: `direct` for methods of built-in classes, and the
+shortcuts of `ownership` for the source's classes. Rewritten code tests these sets inline and then uses the plain dot.
 """
 
 import enum
 import functools
+import re
 from collections.abc import Callable
 from types import (
     CellType,
@@ -17,19 +30,19 @@ from types import (
     TracebackType,
     WrapperDescriptorType,
 )
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from pinfold._eval import groups, methods
-from pinfold._eval.budget import allocate
-from pinfold._eval.classes import FORWARDERS, STAND_INS, as_member
-from pinfold._eval.formatting import format_fields, format_size, formatter_class
-from pinfold._eval.lazy import meter
-from pinfold._eval.ownership import INERT_BASES, is_own, is_own_class, judged, note_own_attribute
+from pinfold._eval.budgets import methods
+from pinfold._eval.budgets.budget import allocate
+from pinfold._eval.budgets.iterators import meter
+from pinfold._eval.permissions import Permissions
 from pinfold._eval.reports import refusal
-from pinfold._policy.language.eval_rules import is_magic
-
-if TYPE_CHECKING:
-    from pinfold._eval.language import Language
+from pinfold._eval.runtime import attribute_groups
+from pinfold._eval.runtime.classes import FORWARDERS, STAND_INS, ClassMaker, as_member
+from pinfold._eval.runtime.formatting import format_fields, format_size, formatter_class
+from pinfold._eval.runtime.modules import Modules
+from pinfold._eval.runtime.ownership import INERT_BASES, is_own, is_own_class, judged, note_own_attribute
+from pinfold._policy.language.eval_rules import SEALED, is_magic
 
 _LABELS = frozenset(["__name__", "__qualname__", "__doc__", "__module__", "__class__"])
 # These change their receiver or give out something mutable, so the receiver must be the source's own.
@@ -40,6 +53,7 @@ _OWN_RECEIVER = frozenset(
 # These reach into some other object, so the source must have written them.
 _OWN_METHOD = frozenset("__get__ __set__ __delete__ __set_name__ __getattr__".split())
 _NEVER_WRITTEN = frozenset(["__class__", "__dict__", "__new__"])
+_SEARCHES = frozenset("findall finditer fullmatch match scanner search split sub subn".split())
 _UNBOUND = (FunctionType, MethodDescriptorType, WrapperDescriptorType)
 _INTERNALS = (FrameType, CodeType, TracebackType, CellType)
 
@@ -83,9 +97,10 @@ def _locate(value: Any, name: str) -> tuple[Any, type | None]:
 
 
 class Attributes:
-    def __init__(self, language: "Language") -> None:
-        self._language = language
-        self._allowed = language.rules.allowed["eval-attribute"]
+    def __init__(self, permissions: Permissions, modules: Modules) -> None:
+        self.permissions, self._modules = permissions, modules
+        self.classes = ClassMaker(permissions, modules)
+        self._allowed = permissions.rules.allowed["eval-attribute"]
         self.formatter = formatter_class(self.read)
         self._guards: dict[tuple[str, str], methods.Guard] = {
             **methods.GUARDS,
@@ -95,7 +110,7 @@ class Attributes:
         # For each method of the builtin classes, those that need no further judging, and those that need a guard.
         self.direct: dict[str, set[type]] = {}
         self._guarded: dict[tuple[type, str], methods.Guard] = {}
-        for cls in groups.BUILTIN_CLASSES:
+        for cls in attribute_groups.BUILTIN_CLASSES:
             for name in dir(cls):
                 if name[0] != "_":
                     self._remember(cls, name)
@@ -105,9 +120,9 @@ class Attributes:
     def _remember(self, cls: type, name: str) -> None:
         direct = self.direct.setdefault(name, set())
         owner = next(each for each in cls.__mro__ if name in vars(each))
-        implied = groups.group_of(owner, name) in self._allowed
-        if self._language.rules.deny("eval-attribute", name, implied=implied) is None:
-            if guard := self._guards.get((groups.class_name(owner), name)):
+        implied = attribute_groups.group_of(owner, name) in self._allowed
+        if self.permissions.rules.deny("eval-attribute", name, implied=implied) is None:
+            if guard := self._guards.get((attribute_groups.class_name(owner), name)):
                 self._guarded[cls, name] = guard
             else:
                 direct.add(cls)
@@ -118,6 +133,19 @@ class Attributes:
             return format_fields(self.formatter, template, args, kwargs)
         return allocate(size, method, *args, **kwargs)
 
+    def may_open(self, attribute: str) -> bool:
+        """Whether some object could have this attribute open without a rule that names it."""
+        allowed = self.permissions.rules.allowed["eval-attribute"]
+        if self.permissions.rules.deny("eval-syntax", "ClassDef") is None or allowed & {
+            "library-methods",
+            "date-methods",
+        }:
+            return attribute not in SEALED
+        return any(
+            hasattr(cls, attribute) and attribute_groups.group_of(cls, attribute) in allowed
+            for cls in attribute_groups.BUILTIN_CLASSES
+        )
+
     # Reading
 
     def read(self, value: Any, name: str) -> Any:
@@ -127,7 +155,7 @@ class Attributes:
         if guard := self._guarded.get((kind, name)):
             return _bind(guard, getattr(value, name), value)
         if issubclass(kind, ModuleType) and not (name[:2] == "__" and is_magic(name)):
-            return self._language.modules.read(value, name)
+            return self._modules.read(value, name, self.vet)
         if (value if issubclass(kind, type) else kind, name) in judged:
             found = getattr(value, name)
             if type(found) not in _UNBOUND or is_own(found):
@@ -143,7 +171,7 @@ class Attributes:
             raise refusal(name, "it changed while it was being read")
         found = getattr(value, name)
         if name == "__class__" and issubclass(type(found), type):
-            return self._language.classes.class_of_value(found)
+            return self.classes.class_of_value(found)
         if name == "__annotations__":
             self._require_own(receiver, name)
             return dict(found)  # `dataclass` pastes its keys into code, so they must not change once checked.
@@ -157,27 +185,27 @@ class Attributes:
             return self._unbound(found, owner, name, guard)
         if guard:
             return _bind(guard, found, receiver)
-        if groups.is_plain_member(kind, owner, name) and not is_own_class(kind):
+        if attribute_groups.is_plain_member(kind, owner, name) and not is_own_class(kind):
             self.direct.setdefault(name, set()).add(kind)
         return self.vet(found)
 
     def _judge(self, value: Any, name: str) -> tuple[Any, type | None]:
         receiver, owner = _locate(value, name)
         kind, own = type(receiver), is_own(receiver)
-        if groups.is_sealed(owner or kind, name) or (issubclass(kind, FORWARDERS) and name not in _LABELS):
+        if attribute_groups.is_sealed(owner or kind, name) or (issubclass(kind, FORWARDERS) and name not in _LABELS):
             raise refusal(name, f"no rule opens this attribute of {kind.__name__!r} objects")
         # `functools.wraps` copies every attribute of what it wraps.
         if not own and name not in _LABELS and {name, "__wrapped__"} <= _instance_dict(receiver).keys():
             raise refusal(name, "it was copied from a wrapped object")
         own_attribute = own if owner is None else is_own_class(owner)
         if is_magic(name):
-            self._language.require("eval-magic", name)
+            self.permissions.require("eval-magic", name)
             if name in _OWN_METHOD and not own_attribute and not (own and kind is FunctionType):
                 raise refusal(name, "it may only be used where the source has defined it")
         else:
             definer = owner or (receiver if issubclass(kind, type) else kind)
-            implied = own_attribute or groups.group_of(definer, name) in self._allowed
-            self._language.require("eval-attribute", name, implied=implied)
+            implied = own_attribute or attribute_groups.group_of(definer, name) in self._allowed
+            self.permissions.require("eval-attribute", name, implied=implied)
             if own_attribute and own and kind is not FunctionType:
                 note_own_attribute(receiver, name)
         return receiver, owner
@@ -185,11 +213,14 @@ class Attributes:
     def _guard_of(self, owner: type, name: str) -> methods.Guard | None:
         if name in ("__setattr__", "__delattr__"):
             return self._guard_write
-        if groups.class_name(owner) == "re.Pattern":
-            from pinfold._eval.library.patterns import guard_for
+        if attribute_groups.class_name(owner) == "re.Pattern":
+            return self._pattern_guard(name) if owner is re.Pattern and name in _SEARCHES else None
+        return self._guards.get((attribute_groups.class_name(owner), name))
 
-            return guard_for(owner, name)
-        return self._guards.get((groups.class_name(owner), name))
+    def _pattern_guard(self, name: str) -> methods.Guard:
+        """Sends the methods of a pattern that the caller compiled to the engine that can be stopped."""
+        stoppable = self._modules.stand_ins_of("re")["compile"]
+        return lambda _, pattern, /, *args, **kwargs: getattr(stoppable(pattern), name)(*args, **kwargs)
 
     def _guard_write(self, method: Any, receiver: Any, name: object, /, *args: Any) -> Any:
         name = exact_name(name)
@@ -225,9 +256,9 @@ class Attributes:
         """Judge a value that was reached through an attribute."""
         kind = type(value)
         if issubclass(kind, type):
-            return self._language.classes.visible(value)
+            return self.classes.visible(value)
         if issubclass(kind, ModuleType):
-            self._language.modules.require_reachable(value)
+            self._modules.require_reachable(value)
         elif issubclass(kind, _INTERNALS):
             raise refusal(kind.__name__, "it is one of the interpreter's internals, which no rule opens")
         elif kind is MappingProxyType:  # `proxy == other` hands the dictionary behind it to `other.__eq__`.
@@ -239,18 +270,18 @@ class Attributes:
         if type(name) is not str or is_magic(name):
             return False
         if issubclass(type(value), ModuleType):
-            return self._language.modules.exposes(value, name)
+            return self._modules.exposes(value, name)
         receiver, owner = _locate(value, name)
         implied = is_own(receiver) if owner is None else is_own_class(owner)
-        implied = implied or groups.group_of(owner or type(receiver), name) in self._allowed
-        learnable = self._language.learning and not self._language.rules.forbidding("eval-attribute", name)
-        return learnable or self._language.rules.deny("eval-attribute", name, implied=implied) is None
+        implied = implied or attribute_groups.group_of(owner or type(receiver), name) in self._allowed
+        learnable = self.permissions.learning and not self.permissions.rules.forbidding("eval-attribute", name)
+        return learnable or self.permissions.rules.deny("eval-attribute", name, implied=implied) is None
 
     def variables(self, value: Any) -> dict[str, Any]:
         """`vars(value)`: the real dictionary of a plain instance of the source's, else a copy of what is open."""
         classes = type(value).__mro__
         plain = all(is_own_class(cls) or cls in INERT_BASES or cls.__module__ == "builtins" for cls in classes)
-        if plain and is_own_class(classes[0]) and not self._language.rules.denied["eval-attribute"]:
+        if plain and is_own_class(classes[0]) and not self.permissions.rules.denied["eval-attribute"]:
             return _instance_dict(value)
         return {name: self.read(value, name) for name in list(vars(value)) if self.is_readable(value, name)}
 
@@ -263,8 +294,10 @@ class Attributes:
                 owner = next((cls for cls in type(value).__mro__ if name in vars(cls) and not is_own_class(cls)), None)
                 if owner is None:
                     return
-                self._language.require("eval-attribute", name, implied=groups.group_of(owner, name) in self._allowed)
-            found = getattr(value, name, None) if groups.is_listed(owner) else None
+                self.permissions.require(
+                    "eval-attribute", name, implied=attribute_groups.group_of(owner, name) in self._allowed
+                )
+            found = getattr(value, name, None) if attribute_groups.is_listed(owner) else None
             if not (name in _OWN_RECEIVER or self._guard_of(owner, name)) and self.vet(found) is found:
                 return
         raise refusal(name, "a class pattern cannot read this attribute; use a guard with the dot")
@@ -280,14 +313,14 @@ class Attributes:
         if name in _NEVER_WRITTEN or (issubclass(kind, enum.EnumType) and name[:1] == "_"):
             raise refusal(name, "it cannot be written")
         if is_magic(name):
-            self._language.require("eval-magic", name)
+            self.permissions.require("eval-magic", name)
         elif issubclass(kind, type):
-            self._language.require("eval-attribute", name, implied=True)
+            self.permissions.require("eval-attribute", name, implied=True)
         else:
             owner = _locate(value, name)[1]
             if owner and not is_own_class(owner) and hasattr(type(vars(owner)[name]), "__set__"):
                 self._judge(value, name)  # A foreign base acts on what is written.
-            self._language.require("eval-attribute", name, implied=True)
+            self.permissions.require("eval-attribute", name, implied=True)
             if is_own_class(kind):
                 note_own_attribute(value, name)
 

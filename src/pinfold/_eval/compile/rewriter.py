@@ -1,17 +1,40 @@
-"""Turns checked source into source that asks the guards. Each new node takes the position of the one that it replaces.
+"""Turns checked source into source that asks the guards.
 
-Guards are builtins with names such as `<read>`. No source can spell such a name, so none can rebind or shadow one.
+CPython runs the result, so the source means what it means in Python wherever a guard does not say no. The rewriter
+only has to find each place where code can reach something or spend something:
+
+| The source has                     | It becomes                                                              |
+|------------------------------------|-------------------------------------------------------------------------|
+| `a.b`                              | `<read>(a, "b")`, or `<view>(a).b` as a target                          |
+| `a * b`, `**`, `<<`, `%`, `/`      | A call that prices the result first (see `arithmetic`)                  |
+| A loop or a comprehension          | The same, drawing one turn from the budget each time round              |
+| A function                         | The same, counting its depth, and starting a budget if none is running  |
+| An f-string, `str(a)`              | The same, once the length of the text has been priced                   |
+| `except`, `finally`, a `with`      | The same, and `<proceed>()`, which raises again if a budget is spent    |
+| `class`, a class pattern           | The same, with a hook that marks the class or judges the pattern        |
+
+Three invariants hold:
+
+- Guards are builtins with names such as `<read>`. No source can spell such a name, so none can rebind or shadow one.
+- Each part of the source is still evaluated once, and in Python's order. Only a plain variable is ever read twice.
+- Each new node takes the position of the one that it replaces, so tracebacks point into the source as written.
+
+A call costs more than most operations. So in code that may run many times, which is called hot, the guard's usual case
+is written out inline, such as `type(x) is int`, and the call remains as the other branch. Code that runs once gets only
+the call, which is quicker to compile.
+
+The obvious alternative, an interpreter of the tree, would be ten times slower and would have to imitate Python.
 """
 
 import ast
 from collections.abc import Container
 from typing import Any
 
-from pinfold._eval import arithmetic
-from pinfold._eval.check import CHILDREN
-from pinfold._eval.nodes import LOAD, STORE, Builder
-from pinfold._eval.ownership import ADOPTER
-from pinfold._eval.text import width_of
+from pinfold._eval.budgets.text_sizes import width_of
+from pinfold._eval.compile import arithmetic
+from pinfold._eval.compile.checker import CHILDREN
+from pinfold._eval.compile.nodes import LOAD, STORE, Builder
+from pinfold._eval.runtime.ownership import ADOPTER
 
 # Code made only of these neither calls nor keeps anything, so it need not read the clock at every turn.
 _LIGHT = (

@@ -6,9 +6,9 @@ from collections.abc import Callable
 from types import WrapperDescriptorType
 from typing import Any
 
-from pinfold._eval.budget import SMALL, allocate, current, reserve
+from pinfold._eval.budgets.budget import SMALL, allocate, current, reserve
+from pinfold._eval.budgets.text_sizes import percent_size, size_of
 from pinfold._eval.reports import refusal
-from pinfold._eval.text import percent_size, size_of
 
 _WORD = 1 << 64
 _SMALL_BITS = 8 * SMALL

@@ -3,23 +3,20 @@
 import functools
 import re
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import regex
 
-from pinfold._eval.budget import current, reserve
-from pinfold._eval.classes import STAND_INS
-from pinfold._eval.library import pattern_text
-from pinfold._eval.text import size_of
-
-if TYPE_CHECKING:
-    from pinfold._eval.language import Language
+from pinfold._eval.budgets.budget import current, reserve
+from pinfold._eval.budgets.text_sizes import size_of
+from pinfold._eval.library import regex_translation
+from pinfold._eval.runtime.attributes import Attributes
+from pinfold._eval.runtime.classes import STAND_INS
 
 _MAX_LENGTH = 20_000  # Compiling is Python code that cannot be interrupted.
 _BYTES_PER_NODE = 300
 _NODES_PER_BOUNDARY = 16  # It is written out as three lookarounds.
 _SECONDS_PER_CHARACTER = 4e-6  # To compile.
-_METHODS = ("findall", "finditer", "fullmatch", "match", "search", "split", "sub", "subn")
 _PARSER: Any = vars(re)["_parser"]
 
 
@@ -36,7 +33,7 @@ def _nodes(parsed: Any) -> int:
 def _translate(text: Any, flags: int) -> tuple[re.Pattern[Any], Any, int]:
     checked = re.compile(text, flags)
     parsed = _PARSER.parse(text, flags)
-    source = pattern_text.write(parsed)
+    source = regex_translation.write(parsed)
     return checked, source if isinstance(text, str) else source.encode("latin-1"), _nodes(parsed)
 
 
@@ -180,14 +177,7 @@ def _compile(pattern: Any, flags: int = 0) -> Pattern:
     return pattern if isinstance(pattern, Pattern) else Pattern(pattern.pattern, pattern.flags)
 
 
-def guard_for(owner: type, name: str) -> Callable[..., Any] | None:
-    """Sends the methods of a pattern that the caller compiled through the same engine."""
-    if owner is Pattern or name not in (*_METHODS, "scanner"):
-        return None
-    return lambda _, pattern, /, *args, **kwargs: getattr(_compile(pattern), name)(*args, **kwargs)
-
-
-def re_stand_ins(language: "Language") -> dict[str, Any]:
+def re_stand_ins(attributes: Attributes) -> dict[str, Any]:
     def searching(name: str) -> Callable[..., Any]:
         return lambda pattern, string, flags=0: getattr(_compile(pattern, flags), name)(string)
 

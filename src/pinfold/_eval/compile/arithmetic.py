@@ -4,7 +4,7 @@ import ast
 from collections.abc import Callable
 from typing import Any
 
-from pinfold._eval.nodes import LOAD, Builder
+from pinfold._eval.compile.nodes import LOAD, Builder
 
 _GUARDED = {
     ast.Mult: "mul",

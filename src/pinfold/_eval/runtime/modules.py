@@ -3,17 +3,18 @@
 import builtins
 import importlib
 import sys
+from collections.abc import Callable
 from types import BuiltinFunctionType, FunctionType, ModuleType, SimpleNamespace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from pinfold._errors import Denial, RuleEvalPermissionError
 from pinfold._eval import reports
-from pinfold._eval.budget import current
-from pinfold._eval.library import EXPORTS, STAND_INS
+from pinfold._eval.budgets.budget import current
+from pinfold._eval.permissions import Permissions
+from pinfold._eval.runtime.module_allowlist import EXPORTS
 from pinfold._policy.language.eval_rules import is_magic
 
-if TYPE_CHECKING:
-    from pinfold._eval.language import Language
+Read = Callable[[Any, str], Any]
 
 
 def _uncharged(action: Any, *args: Any) -> Any:
@@ -38,8 +39,8 @@ def _name_of(module: ModuleType) -> str:
 
 
 class Modules:
-    def __init__(self, language: "Language") -> None:
-        self._language = language
+    def __init__(self, permissions: Permissions, make_stand_ins: Callable[[str], dict[str, Any]]) -> None:
+        self._permissions, self._make_stand_ins = permissions, make_stand_ins
         self._stand_ins: dict[str, dict[str, Any]] = {}
         self._exported: dict[tuple[ModuleType, str], Any] = {}
 
@@ -49,16 +50,16 @@ class Modules:
             return Denial("eval", name, "no rule opens Pinfold itself")
         # What lies behind a module with an allowlist would be a way around it.
         behind = name not in EXPORTS and (package in EXPORTS or any(part[:1] == "_" for part in name.split(".")))
-        return self._language.deny("eval-import", name, exactly=behind)
+        return self._permissions.deny("eval-import", name, exactly=behind)
 
     def deny_member(self, module: str, name: str) -> Denial | None:
         """Judge `from module import name` as far as that can be done before running it."""
         if name == "*":
             return None
         if is_magic(name):
-            return self._language.deny("eval-magic", name)
+            return self._permissions.deny("eval-magic", name)
         if module not in EXPORTS or name in EXPORTS[module] or f"{module}.{name}" in EXPORTS:
-            return self._language.deny("eval-attribute", name, implied=name[0] != "_")
+            return self._permissions.deny("eval-attribute", name, implied=name[0] != "_")
         return Denial("eval", f"{module}.{name}", f"it is not among the names that evaluated source gets from {module}")
 
     def _require(self, denial: Denial | None) -> None:
@@ -70,7 +71,7 @@ class Modules:
         self._require(self.deny(path if sys.modules.get(path) is module else _name_of(module)))
 
     def exposes(self, module: ModuleType, name: str) -> bool:
-        home, rules = _name_of(module), self._language.rules
+        home, rules = _name_of(module), self._permissions.rules
         value = vars(module).get(name)
         if name[0] == "_" or isinstance(value, ModuleType) or rules.forbidding("eval-attribute", name):
             return False
@@ -87,7 +88,7 @@ class Modules:
         home = str(value.__module__ or _name_of(module)).partition(".")[0].lstrip("_")
         return "" if home == _name_of(module).partition(".")[0].lstrip("_") else str(value.__module__)
 
-    def read(self, module: ModuleType, name: str) -> Any:
+    def read(self, module: ModuleType, name: str, vet: Callable[[Any], Any]) -> Any:
         try:
             return self._exported[module, name]
         except KeyError:
@@ -96,7 +97,7 @@ class Modules:
         path = f"{home}.{name}"
         value = vars(module).get(name)
         if isinstance(value, ModuleType) and name[0] != "_":
-            self._language.require("eval-attribute", name, implied=True)
+            self._permissions.require("eval-attribute", name, implied=True)
             self.require_reachable(value, path)
             return value
         self._require_module(module, home)
@@ -104,11 +105,11 @@ class Modules:
             raise AttributeError(f"module {home!r} has no attribute {name!r}")
         self._require(self.deny_member(home, name))
         if home == "builtins":
-            self._language.require("eval-call", name)
-            return self._language.all_builtins[name]
+            self._permissions.require("eval-call", name)
+            return self.stand_ins_of(home)[name]
         value = getattr(module, name)
         if home in EXPORTS:
-            value = self._exported[module, name] = self._stand_ins_of(home).get(name, value)
+            value = self._exported[module, name] = self.stand_ins_of(home).get(name, value)
             return value
         if isinstance(value, ModuleType):
             self.require_reachable(value, path)
@@ -116,22 +117,23 @@ class Modules:
         if origin := self._borrowed(module, name, value):
             self._require(self.deny(origin))
             if origin in EXPORTS or origin == "builtins":
-                return self.read(_load(origin), value.__name__)
-        return self._language.attributes.vet(value)
+                return self.read(_load(origin), value.__name__, vet)
+        return vet(value)
 
     def _require_module(self, module: ModuleType, home: str) -> None:
-        if self._language.rules.deny("eval-import", home):
+        if self._permissions.rules.deny("eval-import", home):
             aliases = [name for name, each in list(sys.modules.items()) if each is module and "." in name]
-            home = next((name for name in aliases if not self._language.rules.deny("eval-import", name)), home)
+            home = next((name for name in aliases if not self._permissions.rules.deny("eval-import", name)), home)
         self._require(self.deny(home))
 
-    def _stand_ins_of(self, home: str) -> dict[str, Any]:
-        if home not in self._stand_ins and home in STAND_INS:
-            make = getattr(_load(f"pinfold._eval.library.{STAND_INS[home]}"), f"{home}_stand_ins")
-            self._stand_ins.setdefault(home, _uncharged(make, self._language))
-        return self._stand_ins.get(home, {})
+    def stand_ins_of(self, home: str) -> dict[str, Any]:
+        if home not in self._stand_ins:
+            self._stand_ins.setdefault(home, _uncharged(self._make_stand_ins, home))
+        return self._stand_ins[home]
 
-    def import_(self, name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0) -> Any:
+    def import_(
+        self, read: Read, name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0
+    ) -> Any:
         """The source's `__import__`, which only an import statement and the interpreter can call."""
         if type(fromlist) is list:  # C code loading a helper, as `strptime` does. It takes it from `sys.modules`.
             _load(name)
@@ -143,12 +145,12 @@ class Modules:
         if fromlist == ("*",):
             public = vars(module).get("__all__") or list(vars(module))
             fromlist = [each for each in public if self.exposes(module, each)]
-        return SimpleNamespace(**{each: self._member(module, name, each) for each in fromlist})
+        return SimpleNamespace(**{each: self._member(read, module, name, each) for each in fromlist})
 
-    def _member(self, module: ModuleType, home: str, name: str) -> Any:
+    def _member(self, read: Read, module: ModuleType, home: str, name: str) -> Any:
         if not hasattr(module, name):
             if hasattr(module, "__path__") and self.deny(f"{home}.{name}") is None:
                 _uncharged(builtins.__import__, home, None, None, (name,))
             if not hasattr(module, name):
                 raise ImportError(f"cannot import name {name!r} from {home!r}", name=home)
-        return self._language.attributes.read(module, name)
+        return read(module, name)

@@ -2,18 +2,17 @@
 
 import ast
 import sys
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Container
+from typing import Any, NamedTuple
 
-from pinfold._errors import Denial, EvalSyntaxRejected, printable
-from pinfold._eval import reports
-from pinfold._eval.names import BUILTIN_NAMES
+from pinfold._errors import Denial
+from pinfold._eval.compile.rejection import Violation
+from pinfold._eval.library.builtin_names import BUILTIN_NAMES
+from pinfold._eval.permissions import Permissions
+from pinfold._eval.runtime.attributes import Attributes
+from pinfold._eval.runtime.modules import Modules
 from pinfold._policy.language.eval_rules import is_magic
 
-if TYPE_CHECKING:
-    from pinfold._eval.language import Language
-
-_MAX_SHOWN = 50
-_EXCERPT = 100
 _NOT_CHILDREN = frozenset(
     "ctx op ops id attr name names arg asname module level type_comment kind conversion "
     "is_async simple rest kwd_attrs str".split()
@@ -44,24 +43,26 @@ class _Children(dict[type, tuple[str, ...]]):
 CHILDREN = _Children()
 
 
-class Violation(NamedTuple):
-    line: int
-    start: int  # In UTF-8 bytes, as in `ast`.
-    end: int
-    denial: Denial
-
-
 def _at(node: Any, denial: Denial) -> Violation:
     line, start = getattr(node, "lineno", 1), getattr(node, "col_offset", 0)
     end = node.end_col_offset if getattr(node, "end_lineno", 0) == line else start + 1
     return Violation(line, start, end, denial)
 
 
+class Vocabulary(NamedTuple):
+    """What the checks of one profile share."""
+
+    permissions: Permissions
+    modules: Modules
+    attributes: Attributes
+    builtins: Container[str]
+    open_syntax: set[type]  # The kinds of node that have been found open so far.
+
+
 class Checker:
-    def __init__(self, language: "Language") -> None:
-        self._language = language
-        self._open_syntax = language.open_syntax
-        self._max_depth = language.limits.depth
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        self._permissions, self._modules, self._open_attributes, self._open_builtins, self._open_syntax = vocabulary
+        self._max_depth = self._permissions.limits.depth
         self._count = self._deepest = 0
         self._attributes: list[ast.Attribute] = []
         self._imported: set[str] = set()
@@ -75,15 +76,15 @@ class Checker:
         self.unless_passed: list[tuple[str, Violation]] = []
 
     def check(self, tree: ast.AST) -> None:
-        language = self._language
+        permissions = self._permissions
         self._visit(tree, 0)
-        if self._count > language.limits.nodes:
-            self._add(tree, language.limits.passed("eval-max-nodes", self._count, f"it has {self._count:,} nodes"))
+        if self._count > permissions.limits.nodes:
+            self._add(tree, permissions.limits.passed("eval-max-nodes", self._count, f"it has {self._count:,} nodes"))
         for node in self._attributes:
             self._judge_attribute(node)
         for name in self._builtins:
-            if name.id not in language.builtins and name.id not in self.bound:
-                denial = language.rules.deny("eval-call", name.id)
+            if name.id not in self._open_builtins and name.id not in self.bound:
+                denial = permissions.rules.deny("eval-call", name.id)
                 if denial and not self._star:
                     self.unless_passed.append((name.id, _at(name, denial)))
 
@@ -93,7 +94,7 @@ class Checker:
 
     def _syntax(self, node: Any, kind: type) -> None:
         if kind not in self._open_syntax:
-            denial = self._language.deny("eval-syntax", kind.__name__)
+            denial = self._permissions.deny("eval-syntax", kind.__name__)
             self._add(node, denial)
             if denial is None:
                 self._open_syntax.add(kind)
@@ -139,7 +140,7 @@ class Checker:
     def _go_deeper(self, node: Any, depth: int) -> bool:
         if self._deepest:
             return False
-        limits = self._language.limits
+        limits = self._permissions.limits
         denial = limits.passed("eval-max-depth", depth, f"it nests more than {limits.depth} deep")
         self._add(node, denial)
         self._max_depth, self._deepest = limits.depth, depth if denial else 0
@@ -155,7 +156,7 @@ class Checker:
                 self._syntax(node, type(node.op))
         elif kind is ast.Import:
             for alias in node.names:
-                self._add(alias, self._language.modules.deny(alias.name))
+                self._add(alias, self._modules.deny(alias.name))
         elif kind is ast.ImportFrom:
             self._import_from(node)
         elif kind is ast.alias:
@@ -175,11 +176,11 @@ class Checker:
     def _import_from(self, node: ast.ImportFrom) -> None:
         if node.level or not node.module:
             self._add(node, Denial("eval", "." * node.level + (node.module or ""), "the source is in no package"))
-        elif denial := self._language.modules.deny(node.module):
+        elif denial := self._modules.deny(node.module):
             self._add(node, denial)
         else:
             for alias in node.names:
-                self._add(alias, self._language.modules.deny_member(node.module, alias.name))
+                self._add(alias, self._modules.deny_member(node.module, alias.name))
 
     def _bind(self, node: Any, name: str) -> None:
         self.bound.add(name)
@@ -187,50 +188,26 @@ class Checker:
 
     def _magic(self, node: Any, name: str) -> None:
         if is_magic(name):
-            self._add(node, self._language.deny("eval-magic", name))
+            self._add(node, self._permissions.deny("eval-magic", name))
 
     def _deny_attribute(self, name: str, implied: bool) -> Denial | None:
         if is_magic(name):
-            return self._language.deny("eval-magic", name)
-        return self._language.deny("eval-attribute", name, implied=implied)
+            return self._permissions.deny("eval-magic", name)
+        return self._permissions.deny("eval-attribute", name, implied=implied)
 
     def _judge_attribute(self, node: ast.Attribute) -> None:
         """Refuse now what could be open on no object. The rest depends on the object, and is judged when it is read."""
         name, root = node.attr, node.value
         while type(root) is ast.Attribute:
             root = root.value
-        rules = self._language.rules
+        rules = self._permissions.rules
         implied = (
-            bool(self._language.attributes.direct.get(name))
+            bool(self._open_attributes.direct.get(name))
             or name in self._written
             or (type(root) is ast.Name and root.id in self._imported)
-            or self._language.may_open(name)
+            or self._open_attributes.may_open(name)
             or any(name in getattr(sys.modules.get(each), "__dict__", ()) for each in rules.allowed["eval-import"])
         )
         if denial := self._deny_attribute(name, implied):
             end = node.end_col_offset or 0
             self.violations.append(Violation(node.end_lineno or 1, max(end - len(name.encode()), 0), end, denial))
-
-
-def rejection(source: str, filename: str, violations: list[Violation]) -> EvalSyntaxRejected:
-    """One error that shows each violation in its line, so that all can be repaired at once."""
-    violations = sorted(set(violations), key=lambda each: (*each[:3], each.denial.target))
-    lines = source.replace("\r\n", "\n").replace("\r", "\n").split("\n")
-    count = len(violations)
-    report = [f"the source is refused, for {count} reason{'' if count == 1 else 's'}:"]
-    for line, start, end, denial in violations[:_MAX_SHOWN]:
-        reports.record(denial)
-        encoded = lines[min(line, len(lines)) - 1].encode(errors="replace")
-        before, marked, after = (
-            printable(part.decode(errors="ignore").replace("\t", " "))
-            for part in (encoded[:start], encoded[start:end], encoded[end:])
-        )
-        before, marked = before.lstrip()[-_EXCERPT:], marked[:_EXCERPT]
-        first, _, remedy = str(denial).partition("\n")
-        report += [f"line {line}: {first}", f"    {before}{marked}{after[:_EXCERPT]}"]
-        report += [f"    {' ' * len(before)}{'^' * max(len(marked), 1)}", *([remedy] if remedy else [])]
-    if count > _MAX_SHOWN:
-        report.append(f"and {count - _MAX_SHOWN} more")
-    error = EvalSyntaxRejected("\n".join(report), tuple(each.denial for each in violations))
-    error.filename, error.lineno, error.offset = filename, violations[0].line, violations[0].start + 1
-    return error

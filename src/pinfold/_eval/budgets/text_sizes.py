@@ -4,7 +4,7 @@ import re
 from collections import deque
 from typing import Any
 
-from pinfold._eval.budget import SMALL, allocate, current, reserve
+from pinfold._eval.budgets.budget import SMALL, allocate, current, reserve
 
 _NUMBER = re.compile(r"\d+")
 _PERCENT = re.compile(r"%[-#0 +]*(\*|\d*)\.?(\*|\d*)")

@@ -5,8 +5,8 @@ import string
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-from pinfold._eval.budget import reserve
-from pinfold._eval.text import guarded_format, shown, text_size, width_of
+from pinfold._eval.budgets.budget import reserve
+from pinfold._eval.budgets.text_sizes import guarded_format, shown, text_size, width_of
 
 Read = Callable[[Any, str], Any]
 

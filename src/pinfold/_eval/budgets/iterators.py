@@ -11,8 +11,8 @@ from itertools import compress
 from types import GeneratorType
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from pinfold._eval.budget import reserve, timed_turns, turns
-from pinfold._eval.operators import count_of
+from pinfold._eval.budgets.budget import reserve, timed_turns, turns
+from pinfold._eval.budgets.operators import count_of
 
 if TYPE_CHECKING:
     _Compress = compress[Any]

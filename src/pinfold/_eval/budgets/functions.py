@@ -12,9 +12,9 @@ from types import AsyncGeneratorType
 from typing import Any
 
 from pinfold._errors import EvalInterrupted
-from pinfold._eval.budget import Budget, state
-from pinfold._eval.limits import Limits
-from pinfold._eval.memory import Memory
+from pinfold._eval.budgets.budget import Budget, state
+from pinfold._eval.budgets.limits import Limits
+from pinfold._eval.budgets.memory import Memory
 
 _GENERATOR, _COROUTINE, _ASYNC_GENERATOR = 0x20, 0x80, 0x200  # The flags of a code object.
 

@@ -8,10 +8,10 @@ from collections.abc import Callable
 from types import MethodType
 from typing import Any
 
-from pinfold._eval.budget import allocate, current, reserve, timed_turns
-from pinfold._eval.lazy import Metered
-from pinfold._eval.operators import PRICES, count_of, expect_bits, piece, price_rounding
-from pinfold._eval.text import shown, size_of, width_of
+from pinfold._eval.budgets.budget import allocate, current, reserve, timed_turns
+from pinfold._eval.budgets.iterators import Metered
+from pinfold._eval.budgets.operators import PRICES, count_of, expect_bits, piece, price_rounding
+from pinfold._eval.budgets.text_sizes import shown, size_of, width_of
 
 Guard = Callable[..., Any]
 _TEXT = ("builtins.str", "builtins.bytes", "builtins.bytearray")

@@ -3,24 +3,23 @@
 import builtins
 import math
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from pinfold._eval import lazy, operators
-from pinfold._eval.attributes import exact_name
-from pinfold._eval.budget import reserve, timed_turns
-from pinfold._eval.classes import checked_class
+from pinfold._eval.budgets import iterators, operators
+from pinfold._eval.budgets.budget import reserve, timed_turns
+from pinfold._eval.budgets.text_sizes import guarded_format, shown, size_of, text_size
 from pinfold._eval.library import numbers
-from pinfold._eval.ownership import source_frame
-from pinfold._eval.text import guarded_format, shown, size_of, text_size
+from pinfold._eval.runtime.attributes import Attributes, exact_name
+from pinfold._eval.runtime.classes import checked_class
+from pinfold._eval.runtime.ownership import source_frame
 from pinfold._policy.language.eval_rules import MATH_NAMES, is_magic
-
-if TYPE_CHECKING:
-    from pinfold._eval.language import Language
 
 BUILTIN_NAMES = frozenset(name for name in vars(builtins) if name[0] != "_") - {"True", "False", "None"}
 # A wildcard leaves these out: the first are not builtins, and the others run an interactive tool of the host's.
 BY_NAME_ONLY = MATH_NAMES | {"math", "breakpoint", "help", "license", "copyright", "credits"}
 _MISSING: Any = object()
+# Serves the source's own `compile`, `eval` and `exec`, given the calling frame, the name and the arguments.
+RunText = Callable[[Any, str, tuple[Any, ...], dict[str, Any]], Any]
 
 
 def _buffer_size(source: Any = b"", *args: Any, **kwargs: Any) -> int:
@@ -31,7 +30,7 @@ def _sum(iterable: Any, /, start: Any = 0) -> Any:
     if type(start) in (int, float):
         return sum(iterable, start)
     # Adding up sequences copies the total at each step.
-    return sum(lazy.Metered(iterable, timed_turns()), start)
+    return sum(iterators.Metered(iterable, timed_turns()), start)
 
 
 def _named(name: str, function: Any) -> Any:
@@ -46,13 +45,13 @@ _SHARED: dict[str, Any] = {
     "bytes": checked_class(bytes, _buffer_size),
     "divmod": operators.GUARDED["divmod"],
     "format": guarded_format,
-    "iter": lazy.guarded_iter,
+    "iter": iterators.guarded_iter,
     "pow": operators.guarded_pow,
-    "range": lazy.Range,
+    "range": iterators.Range,
     "repr": lambda value, /: repr(shown(value)),
     "round": operators.guarded_round,
     "sum": _sum,
-    **{kind.__name__: lazy.metered_class(kind) for kind in (enumerate, filter, map, zip)},
+    **{kind.__name__: iterators.metered_class(kind) for kind in (enumerate, filter, map, zip)},
 }
 
 
@@ -67,9 +66,7 @@ def _visible(namespace: Any) -> dict[str, Any]:
     return {name: value for name, value in namespace.items() if name.isidentifier() and not is_magic(name)}
 
 
-def _stand_ins(language: "Language") -> dict[str, Any]:
-    attributes = language.attributes
-
+def _stand_ins(attributes: Attributes, run_text: RunText) -> dict[str, Any]:
     def guarded_getattr(value: Any, name: object, default: Any = _MISSING, /) -> Any:
         try:
             return attributes.read(value, exact_name(name))
@@ -96,9 +93,7 @@ def _stand_ins(language: "Language") -> dict[str, Any]:
         return [name for name in dir(value) if attributes.is_readable(value, name)]
 
     def nested(name: str) -> Callable[..., Any]:
-        from pinfold._eval import program
-
-        return lambda *args, **kwargs: program.call_from_source(language, _frame(), name, args, kwargs)
+        return lambda *args, **kwargs: run_text(_frame(), name, args, kwargs)
 
     return {
         "delattr": lambda value, name, /: attributes.delete(value, name),
@@ -109,15 +104,17 @@ def _stand_ins(language: "Language") -> dict[str, Any]:
         "locals": lambda: guarded_vars(),
         "print": guarded_print,
         "setattr": lambda value, name, new, /: attributes.write(value, name, new),
-        "type": language.classes.type,
+        "type": attributes.classes.type,
         "vars": guarded_vars,
         **{name: nested(name) for name in ("compile", "eval", "exec")},
     }
 
 
-def all_builtins(language: "Language") -> dict[str, Any]:
+def all_builtins(attributes: Attributes, run_text: RunText) -> dict[str, Any]:
     """Everything that `eval-call` can name."""
-    stand_ins = {name: _named(name, function) for name, function in {**_SHARED, **_stand_ins(language)}.items()}
+    stand_ins = {
+        name: _named(name, function) for name, function in {**_SHARED, **_stand_ins(attributes, run_text)}.items()
+    }
     mathematics = {name: numbers.MATH.get(name) or getattr(math, name) for name in MATH_NAMES}
     real = {name: value for name, value in vars(builtins).items() if name in BUILTIN_NAMES}
     return {**mathematics, "math": math, **real, **stand_ins}

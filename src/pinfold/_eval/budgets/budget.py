@@ -1,7 +1,16 @@
-"""What one evaluation has spent. The code itself asks at each turn and call: there is no signal and no thread.
+"""What one evaluation has spent: time, turns of loops, depth of calls, and memory.
 
-Each thread has one current budget. Once a budget has stopped, every later question to it raises again, which is why
-the source cannot swallow its interruption.
+The code itself asks at each turn and call. There is no signal and no watchdog thread, so budgets work on any thread and
+never interrupt the caller's own code. Each thread has one current budget, `state.budget`.
+
+- Turns come from the dispenser, an iterator that a loop is zipped with. It hands out batches from C, and Python runs
+  only to refill it.
+- Reading the clock costs as much as a simple turn. Code that only does arithmetic therefore reads it once in a stride
+  of several turns or calls, and all other code each time. A stride shrinks to one whenever a measurement falls due.
+- Memory is measured every millisecond. An operation that could allocate much more in one step calls `reserve` first.
+
+Once a budget has stopped, every later question to it raises again, which is why the source cannot swallow its
+interruption.
 """
 
 import threading
@@ -14,8 +23,8 @@ from typing import Any, NoReturn, TypeVar
 
 from pinfold._errors import Denial, EvalInterrupted
 from pinfold._eval import reports
-from pinfold._eval.limits import BITS_IN_A_SECOND, Limits
-from pinfold._eval.memory import Memory
+from pinfold._eval.budgets.limits import BITS_IN_A_SECOND, Limits
+from pinfold._eval.budgets.memory import Memory
 from pinfold._policy import Policy
 from pinfold._policy.language.eval_rules import AGENT_LIMITS, EvalRules
 

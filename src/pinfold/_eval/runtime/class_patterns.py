@@ -4,8 +4,8 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from pinfold._eval.attributes import Attributes
-from pinfold._eval.groups import BUILTIN_CLASSES
+from pinfold._eval.runtime.attribute_groups import BUILTIN_CLASSES
+from pinfold._eval.runtime.attributes import Attributes
 
 
 class LazyMatcher:

@@ -1,4 +1,12 @@
-"""Making classes: `class`, `type(name, bases, members)`, and stand-ins for classes that must not be used directly."""
+"""Making classes: `class`, `type(name, bases, members)`, and stand-ins for classes that must not be used directly.
+
+A class is a capability: whoever holds `io.FileIO` can open any file, and whoever holds `type` can make a class that no
+check has seen. So the source never gets the real `type`, and `type(value)` gives the real class only if the source
+could have reached it anyway. Otherwise it gives an inert class, which can be compared and named but not called.
+
+Each new class passes two checks just before Python makes it: `check_bases` on its bases and metaclass, and `_seal` on
+its members. Both see the final values, because hooks of the source's run until that moment.
+"""
 
 import abc
 import builtins
@@ -7,17 +15,16 @@ import sys
 import types
 import typing
 from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from pinfold._eval import groups
-from pinfold._eval.budget import allocate, reserve, timed_turns
-from pinfold._eval.lazy import Range
-from pinfold._eval.ownership import ADOPTER, Adopter, adopt, is_own, source_frame
+from pinfold._eval.budgets.budget import allocate, reserve, timed_turns
+from pinfold._eval.budgets.iterators import Range
+from pinfold._eval.permissions import Permissions
 from pinfold._eval.reports import refusal
+from pinfold._eval.runtime import attribute_groups
+from pinfold._eval.runtime.modules import Modules
+from pinfold._eval.runtime.ownership import ADOPTER, Adopter, adopt, is_own, source_frame
 from pinfold._policy.language.eval_rules import is_magic
-
-if TYPE_CHECKING:
-    from pinfold._eval.language import Language
 
 # Attributes of these objects are looked up on some other object, which would escape being judged.
 FORWARDERS: tuple[type, ...] = (types.GenericAlias, types.MethodType, vars(typing)["_BaseGenericAlias"])
@@ -88,7 +95,7 @@ def check_bases(bases: tuple[Any, ...], metaclass: Any = type) -> None:
     for base in bases:
         if not issubclass(type(base), type):
             raise TypeError("bases must be types")
-        is_field = groups.class_name(base) == "dataclasses.Field"  # `dataclass` pastes its name into code.
+        is_field = attribute_groups.class_name(base) == "dataclasses.Field"  # `dataclass` pastes its name into code.
         if is_field or issubclass(base, _UNSAFE_BASES) or isinstance(base, _Metaclass):
             raise refusal(base.__name__, "evaluated source may not subclass it")
     for each in (metaclass, *map(type, bases)):
@@ -151,8 +158,8 @@ class _Statement:
 class ClassMaker:
     """The builtins `type` and `__build_class__` of one language."""
 
-    def __init__(self, language: "Language") -> None:
-        self._language = language
+    def __init__(self, permissions: Permissions, modules: Modules) -> None:
+        self._permissions, self._modules = permissions, modules
         self.type = self._metaclass(type)
         self.abstract = self._metaclass(abc.ABCMeta)
 
@@ -161,7 +168,7 @@ class ClassMaker:
             if type(name) is not str:
                 raise TypeError("the names of a class's members must be strings")
             if is_magic(name):
-                self._language.require("eval-magic", name)
+                self._permissions.require("eval-magic", name)
 
     def visible(self, cls: type) -> Any:
         """The class as the source may hold it."""
@@ -171,13 +178,13 @@ class ClassMaker:
 
     def class_of_value(self, cls: Any) -> Any:
         """What `type(value)` gives. A file of the caller's must not bring along the class that opens any other."""
-        if is_own(cls) or issubclass(cls, (type, BaseException)) or cls in STAND_INS or groups.is_listed(cls):
+        if is_own(cls) or issubclass(cls, (type, BaseException)) or cls in STAND_INS or attribute_groups.is_listed(cls):
             return self.visible(cls)
         module = sys.modules.get(cls.__module__.partition(".")[0])
         if module is builtins:
             reachable = cls.__name__ in vars(builtins)
         else:
-            reachable = module is not None and self._language.modules.exposes(module, cls.__name__)
+            reachable = module is not None and self._modules.exposes(module, cls.__name__)
         frame = source_frame()
         return cls if reachable or (frame and any(cls is each for each in frame.f_globals.values())) else _inert(cls)
 

@@ -1,0 +1,1 @@
+"""What running source can spend: time, turns, depth and memory."""

@@ -1,0 +1,1 @@
+"""Before the source runs: what is refused, and where the guards go."""

@@ -1,0 +1,1 @@
+"""What running source can reach: attributes, classes and modules."""
