@@ -17,7 +17,7 @@ import atheris
 
 with atheris.instrument_imports(include=["pinfold"]):
     from pinfold._events import MAX_REPORT, Event, decode, encode
-    from pinfold._facts import file_rules
+    from pinfold._facts.file_grants import file_rules
     from pinfold._learn import AuditLog, Learner
     from pinfold._policy import Policy
 

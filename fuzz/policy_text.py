@@ -29,7 +29,7 @@ def exercise(policy: Policy, word: str) -> None:
     gains(EMPTY, policy, NO_FILES, NO_FILES)
     for rule in policy.rules:
         assert rule.text.isprintable()
-        risk_of(rule, policy)
+        risk_of(rule, policy, "/home/user")
     policy.environment({"A": "a", "AB": ""})
     for decide in (policy.deny_env, policy.deny_import, policy.deny_call, policy.deny_lookup):
         assert str(decide(word)).replace("\n", "", 1).isprintable()

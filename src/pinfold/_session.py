@@ -13,6 +13,8 @@ if TYPE_CHECKING:
 
     from pinfold._events import Event
     from pinfold._policy import Policy, Rule
+    from pinfold._policy.capabilities import Capabilities
+    from pinfold._policy.decisions import Rules
     from pinfold._policy.decisions.files import FileRules
 
 VARIABLE = "PINFOLD_SESSION"
@@ -23,13 +25,14 @@ _current: "Session | None" = None
 
 
 class Session:
-    def __init__(self, directory: str, policy: "Policy", files: "FileRules", provider: str, watched: bool) -> None:
+    def __init__(self, directory: str, rules: "Rules", provider: "Capabilities", watched: bool) -> None:
         self.directory = directory
         self.temp = directory + "/tmp"
-        self.policy = policy
-        self.files = files
-        self.provider = provider
-        self.kernel = provider not in ("subprocess", "none")
+        self.rules = rules
+        self.policy = rules.policy
+        self.files = rules.files
+        self.provider = provider  # The one that was really started.
+        self.kernel = provider.has_kernel
         self.watched = watched
 
     def report(self, event: "Event") -> None:
@@ -56,7 +59,11 @@ class Session:
 
     def save(self) -> None:
         with open(self.directory + "/session", "wb") as file:
-            file.write(marshal.dumps((pack(self.policy, self.files), self.provider, self.watched)))
+            file.write(
+                marshal.dumps(
+                    (pack(self.policy, self.files), tuple(self.rules.shown), self.provider.name, self.watched)
+                )
+            )
 
 
 def save_listeners(directory: str, listeners: set[tuple[str, str, int]]) -> None:
@@ -68,10 +75,13 @@ def save_listeners(directory: str, listeners: set[tuple[str, str, int]]) -> None
 
 def join(directory: str) -> Session:
     """Called once inside, before the program starts."""
+    from pinfold._policy.capabilities import CAPABILITIES
+    from pinfold._policy.decisions import Rules
+
     global _current
     with open(directory + "/session", "rb") as file:
-        rules, provider, watched = marshal.loads(file.read())
-    _current = Session(directory, *unpack(rules), provider, watched)
+        rules, shown, provider, watched = marshal.loads(file.read())
+    _current = Session(directory, Rules(*unpack(rules), shown), CAPABILITIES[provider], watched)
     return _current
 
 

@@ -6,7 +6,7 @@ import random
 import pytest
 
 from pinfold import Policy
-from pinfold._policy.decisions import addresses
+from pinfold._policy import addresses
 
 PUBLIC = "93.184.216.34"
 

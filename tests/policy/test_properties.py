@@ -65,7 +65,7 @@ def test_quoted_text_stays_one_literal_field(text):
     assert Policy.parse(f"env=X={quote(text)}  # note").environment({}) == {"X": text}
     name = text.replace("/", "_") + "x"
     for path in (f"{os.getcwd()}/{name}", f"{os.environ['HOME']}/{name}", f"/{name}"):
-        field = portable_path(path, os.getcwd())
+        field = portable_path(path, os.getcwd(), os.environ.get("HOME", ""))
         assert [rule.value for rule in Policy.parse(f"expose-ro={field}\nexec={field}").rules] == [path, path]
     (ignored,) = Policy.parse(f"ignore={quote('x' + name)}").rules
     assert matches(ignored.value, "x" + name)

@@ -5,10 +5,13 @@ import os
 from collections.abc import Iterator
 
 from pinfold._cli.output import argument_parser, carry_out, print_json, print_rows, rule_fields
-from pinfold._facts import file_rules
+from pinfold._facts.file_grants import file_rules
+from pinfold._facts.links import home
 from pinfold._policy import DEFAULT_FILE, Policy, Rule, portable_path, select_policy
+from pinfold._policy.addresses import format_ports
+from pinfold._policy.capabilities import capabilities_of
 from pinfold._policy.decisions.files import FileRules
-from pinfold._policy.decisions.network import NetRule, format_ports
+from pinfold._policy.decisions.network import NetRule
 from pinfold._policy.language.keys import NO_EFFECT, NUMBERS
 from pinfold._policy.review.risks import risk_of
 
@@ -33,7 +36,9 @@ def _check(options: argparse.Namespace) -> int:
     name = name or (DEFAULT_FILE if os.path.exists(DEFAULT_FILE) else "the built-in policy")
     policy.environment(os.environ)  # Patterns that tie on a variable of this host are an error too.
     files = file_rules(policy)
-    warnings = [{"message": risk, **rule_fields(rule)} for rule in policy.rules if (risk := risk_of(rule, policy))]
+    warnings = [
+        {"message": risk, **rule_fields(rule)} for rule in policy.rules if (risk := risk_of(rule, policy, home()))
+    ]
     notes = [{"message": note, **rule_fields(rule)} for note, rule in _notes(policy, files)]
     rights = [{"right": right, "layer": layer, **rule_fields(rule)} for right, layer, rule in _rights(policy)]
     always = _always_granted(files)
@@ -79,10 +84,11 @@ def _notes(policy: Policy, files: FileRules) -> Iterator[tuple[str, Rule | None]
 
 
 def _rights(policy: Policy) -> Iterator[tuple[str, str, Rule | None]]:
-    python = "python" if policy.python_layer and policy.provider != "none" else "not enforced"
-    kernel = python if policy.provider in ("subprocess", "none") else "kernel"
-    launcher = "not enforced" if policy.provider == "none" else "launcher"
-    limits = launcher if policy.provider in ("subprocess", "none") else "kernel"
+    provider = capabilities_of(policy)
+    python = "python" if policy.python_layer and provider.confines else "not enforced"
+    kernel = "kernel" if provider.has_kernel else python
+    launcher = "launcher" if provider.confines else "not enforced"
+    limits = "kernel" if provider.has_kernel else launcher
     layers = {"env": launcher, "unenv": launcher, "python-import": python, "python-api": python}
     for rule in policy.rules:
         if rule.key.startswith("eval-"):
@@ -114,7 +120,7 @@ def _in_words(rule: Rule, policy: Policy) -> str:
         "exec": "start",
     }[rule.key]
     is_path = rule.key != "ignore" and rule.value.startswith("/")
-    return f"{verb} {portable_path(rule.value, policy.directory) if is_path else rule.value}"
+    return f"{verb} {portable_path(rule.value, policy.directory, home()) if is_path else rule.value}"
 
 
 def _always_granted(files: FileRules) -> dict[tuple[str, str], list[str]]:

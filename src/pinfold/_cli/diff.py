@@ -3,7 +3,7 @@
 import argparse
 
 from pinfold._cli.output import argument_parser, carry_out, print_json, print_rows, rule_fields
-from pinfold._facts import file_rules
+from pinfold._facts.file_grants import file_rules
 from pinfold._policy import Policy
 from pinfold._policy.review.compare import Change, gains
 

@@ -6,11 +6,13 @@ from urllib.parse import urlsplit
 
 from pinfold._cli.output import argument_parser, carry_out, print_json, rule_fields
 from pinfold._errors import Denial, printable
-from pinfold._facts import file_rules, programs, resolve
-from pinfold._policy import DEFAULT_FILE, Policy, Rule, quote, select_policy
-from pinfold._policy.decisions import addresses
+from pinfold._facts import programs
+from pinfold._facts.file_grants import file_rules
+from pinfold._facts.links import resolve
+from pinfold._policy import DEFAULT_FILE, Policy, Rule, addresses, quote, select_policy
+from pinfold._policy.addresses import normal_name
+from pinfold._policy.capabilities import capabilities_of
 from pinfold._policy.decisions.files import Grant
-from pinfold._policy.decisions.network import normal_name
 from pinfold._policy.language import call_table
 from pinfold._policy.language.syntax import suggest
 
@@ -66,7 +68,7 @@ def _explain(options: argparse.Namespace) -> int:
 def _judge(policy: Policy, action: str, target: str, address: str | None) -> Verdict:
     if not target:
         raise _BadTarget("TARGET is empty")
-    if policy.provider == "none":
+    if not capabilities_of(policy).confines:
         return "os-sandbox=none confines nothing"
     if action in ("import", "call") and not policy.python_layer:
         return "py-sandbox=false switches this check off"

@@ -6,7 +6,7 @@ import stat
 import sys
 
 from pinfold._facts import system_paths
-from pinfold._facts.links import follow, own_link
+from pinfold._facts.links import follow, home, own_link
 from pinfold._policy.decisions.files import ANY_RUN_FOLDER, FileRules, Grant, is_within, lineage
 
 TYPE_CHECKING = False
@@ -37,6 +37,11 @@ class Program:
         self.homes = homes  # Where `python-sb` looks for a policy.
 
 
+def file_rules(policy: "Policy", program: Program | None = None) -> FileRules:
+    """The rules as they would hold for a run from here. Without a program, the working directory is its import root."""
+    return place(policy, program or Program(import_roots=[policy.directory]))
+
+
 def place(policy: "Policy", program: Program, run_folder: str = "") -> FileRules:
     placer = _Placer()
     _add_system(placer)
@@ -63,7 +68,7 @@ def place(policy: "Policy", program: Program, run_folder: str = "") -> FileRules
         for name in ("tmp", "shm", "reports"):
             placer.grant(f"{run_folder}/{name}", "write", "the private temporary directory")
     ignores = policy.rules_for("ignore")
-    return FileRules(placer.grants, ignores, placer.protected, placer.links, policy.directory, policy.learning)
+    return FileRules(placer.grants, ignores, placer.protected, placer.links, policy.directory, policy.learning, home())
 
 
 class _Placer:

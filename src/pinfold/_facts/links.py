@@ -59,3 +59,7 @@ def resolve(path: str) -> str:
         return follow(path, own_link, start=start)
     except OSError:  # A loop, or too long: nothing can be opened through it, so any name will do.
         return os.path.normpath(os.path.join(start, path))
+
+
+def home() -> str:
+    return os.environ.get("HOME", "").rstrip("/")

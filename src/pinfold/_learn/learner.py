@@ -7,12 +7,14 @@ import sys
 
 from pinfold._errors import ConfigSyntaxError, SandBoxError, printable
 from pinfold._events import Event
+from pinfold._facts.policy_files import parser_in
 from pinfold._learn.needs import Needs
 from pinfold._learn.observations import Observations
 from pinfold._learn.render import render
 from pinfold._policy import Policy
+from pinfold._policy.capabilities import capabilities_of
 from pinfold._policy.decisions.files import FileRules
-from pinfold._policy.language.parser import MAX_SIZE, Parser, encoding_of
+from pinfold._policy.language.parser import MAX_SIZE, encoding_of
 
 
 class Learner:
@@ -22,7 +24,7 @@ class Learner:
         self._shown = self._name.removeprefix(policy.directory + "/")
         self._files = files
         self._empty = Policy(rules=(), directory=policy.directory)
-        self._seen = Observations(has_kernel=policy.provider not in ("subprocess", "none"))
+        self._seen = Observations(has_kernel=capabilities_of(policy).has_kernel)
         folder = os.path.dirname(self._path)
         exists = os.path.exists(self._path)
         if not os.path.isdir(folder):
@@ -64,9 +66,9 @@ class Learner:
 
     def _current_policy(self) -> Policy:
         """The file alone, as it is now: it has to be enough for the next run, and other runs may have added to it."""
-        parser = Parser(self._empty)
+        parser = parser_in(self._empty.directory)
         parser.add_file(self._name, missing_ok=True)
-        policy = parser.finish()
+        policy = Policy.from_data(parser.finish())
         policy.for_learning()  # Refuses a locked policy.
         return policy
 

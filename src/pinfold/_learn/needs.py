@@ -5,19 +5,20 @@ import re
 import sys
 
 from pinfold._errors import printable
-from pinfold._facts import file_rules, programs, resolve
-from pinfold._facts.file_grants import Program
+from pinfold._facts import programs
+from pinfold._facts.file_grants import Program, file_rules
+from pinfold._facts.links import home, resolve
 from pinfold._facts.local_modules import SUFFIXES
 from pinfold._learn.observations import Access, Observations
 from pinfold._learn.paths import PathChooser, files_read
-from pinfold._policy import Policy, Rule, portable_path, quote
-from pinfold._policy.decisions import addresses
+from pinfold._policy import Policy, Rule, addresses, portable_path, quote
+from pinfold._policy.addresses import normal_name
+from pinfold._policy.capabilities import capabilities_of
 from pinfold._policy.decisions.files import FileRules, is_within, lineage
-from pinfold._policy.decisions.network import normal_name
 from pinfold._policy.language import call_table, keys
 from pinfold._policy.language.eval_rules import EvalRules, profiles
 from pinfold._policy.language.syntax import Mistake
-from pinfold._policy.policy import is_variable_name
+from pinfold._policy.rule import is_variable_name
 
 # The launcher sets these itself.
 _OWN_VARIABLES = ("TMPDIR", "PINFOLD_SESSION", "RES_OPTIONS")
@@ -55,7 +56,7 @@ class Needs:
     def _add(self, key: str, field: str, who: str) -> None:
         """Through the parser, so that nothing is written that would not load, or would load as more than one rule."""
         try:
-            (rule,) = keys.Line(key, field, "learned", self.policy.directory, "").rules()
+            (rule,) = keys.Line(key, field, "learned", self.policy.directory, "", os.environ).rules()
         except (Mistake, ValueError):
             self.unmet.append(printable(f"no rule can express {key}={field} ({who})"))
             return
@@ -118,7 +119,7 @@ class Needs:
                 self._add("python-api", f"ALLOW:{name}", access.who)
 
     def _portable(self, path: str) -> str:
-        return portable_path(path, self.policy.directory)
+        return portable_path(path, self.policy.directory, home())
 
     def _files(self) -> None:
         chooser = PathChooser(self._seen, self._placed(), self._is_runs_own)
@@ -136,7 +137,7 @@ class Needs:
     def _provider(self) -> None:
         """A view hides what the program only looked at. A rule for such a path would also let it be read."""
         looks = self._seen.made("look")
-        if not (looks and self._seen.has_kernel and self.policy.provider in ("auto", "unshare", "bwrap")):
+        if not (looks and self._seen.has_kernel and capabilities_of(self.policy).has_namespaces):
             return
         files = self._placed()
         granted = (self.policy.directory, *(grant.path for grant in files.grants))
@@ -204,7 +205,7 @@ class Needs:
         for line, access in self._seen.made("eval").items():
             key, _, field = line.partition("=")
             try:
-                (rule,) = keys.Line(key, field, "learned", self.policy.directory, "").rules()
+                (rule,) = keys.Line(key, field, "learned", self.policy.directory, "", os.environ).rules()
             except (Mistake, ValueError):
                 continue
             if rule.key.startswith("eval-") and "*" not in rule.value and "$" not in field:

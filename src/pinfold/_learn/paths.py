@@ -61,7 +61,7 @@ class PathChooser:
         reads = self._folded(_outside(self._readable(), writable), writing=False)
         for path, access in self._seen.made("socket").items():
             if path.startswith("/") and not self._is_runs_own(path) and self._files.deny_socket(path):
-                if path not in self._seen.made("write") and not is_broad(path):
+                if path not in self._seen.made("write") and not is_broad(path, self._files.home):
                     writable[path] = access
         if "/dev/ptmx" in writable:  # The other end lies among the user's own terminals.
             self.unmet["/dev/pts"] = "opened a pseudo-terminal in", writable["/dev/ptmx"]
@@ -94,7 +94,7 @@ class PathChooser:
         scratch = links | {path for path in written if _is_scratch(path, written)}
         for path, access in written.items():
             folder = os.path.dirname(path)
-            if not scratch.isdisjoint(lineage(path)[1:]) or (is_broad(path) and path in parents):
+            if not scratch.isdisjoint(lineage(path)[1:]) or (is_broad(path, self._files.home) and path in parents):
                 continue  # The folder above speaks for it, or it only leads to a writable path and may be made anyway.
             in_project = folder == self._files.directory
             if path in scratch and in_project and moved_in and "mkdir" in access.details:
@@ -109,7 +109,7 @@ class PathChooser:
                     )
                     if path in links:
                         continue
-            if is_broad(path):
+            if is_broad(path, self._files.home):
                 self.unmet.setdefault(path, ("changed", access))
             else:
                 found.setdefault(path, access)
@@ -136,12 +136,12 @@ class PathChooser:
                 del found[path]
             elif is_within(path, _CONTROL_GROUPS):
                 found.setdefault(_CONTROL_GROUPS, found.pop(path))
-            elif other_process or is_broad(path):
+            elif other_process or is_broad(path, self._files.home):
                 self.unmet.setdefault("/proc" if other_process else path, ("listed or searched", found.pop(path)))
         return found
 
     def _may_stand_for(self, folder: str, *, writing: bool) -> bool:
-        if is_broad(folder) or any(is_within(folder, place) for place in _KERNEL_FOLDERS):
+        if is_broad(folder, self._files.home) or any(is_within(folder, place) for place in _KERNEL_FOLDERS):
             return False
         if folder != self._files.directory and is_within(self._files.directory, folder):
             return False

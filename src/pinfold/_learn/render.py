@@ -1,6 +1,7 @@
 """Writes learned rules as policy text."""
 
 from pinfold._errors import printable
+from pinfold._facts.links import home
 from pinfold._learn.needs import Needs
 from pinfold._policy import Rule
 from pinfold._policy.review.risks import risk_of
@@ -53,7 +54,7 @@ def _rows(learned: list[tuple[Rule, str]], needs: Needs) -> list[tuple[str, str]
     latest: dict[tuple[str, str], tuple[str, str, list[str], list[str]]] = {}
     for rule, who in learned:
         key, _, item = rule.text.partition("=")
-        risk = risk_of(rule, needs.policy)
+        risk = risk_of(rule, needs.policy, home())
         group = latest.get((key, risk)) if rule.key in _JOINABLE else None
         if group is None or len(", ".join([*group[2], item])) > _MAX_WIDTH:
             group = latest[key, risk] = key, risk, [], []

@@ -8,7 +8,7 @@ import os
 import stat
 
 from pinfold._os.linux import landlock
-from pinfold._policy.decisions.files import FileRules, Grant, is_within, lineage
+from pinfold._policy.decisions.files import FileRules, Grant, lineage
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -107,8 +107,7 @@ class Plan:
         self._add(grant.path, landlock.READ)
         if grant.access != "write":
             return
-        read_only = [*files.protected, *(other.path for other in files.exposed.values() if other.access != "write")]
-        if files.deny_write(grant.path) or any(is_within(path, grant.path) for path in read_only):
+        if files.deny_write(grant.path) or (grant.kind == "directory" and not files.is_wholly_writable(grant.path)):
             self.trapped_open_flags |= WRITING_FLAGS
         else:
             self._add(grant.path, landlock.WRITE)

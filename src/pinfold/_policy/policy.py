@@ -1,10 +1,13 @@
-"""The immutable `Policy`. Its decisions do no I/O, and return None to allow or a `Denial` to refuse."""
+"""The immutable `Policy`. Its decisions do no I/O, and return None to allow or a `Denial` to refuse.
+
+`parse`, `load` and `select_policy` leave files and environment variables to `_facts.policy_files`.
+"""
 
 import os
 import sys
 
 from pinfold._errors import ConfigSyntaxError, Denial
-from pinfold._policy.rule import Rule, is_pattern, matches, quote
+from pinfold._policy.rule import Rule, expand, is_pattern, is_variable_name, matches, quote
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -13,8 +16,6 @@ if TYPE_CHECKING:
 
     from pinfold._policy.decisions.network import NetworkRules
 
-DEFAULT_FILE = ".py-sandboxes"
-_BUILT_IN = "python-import=@stdlib\npython-api=ALLOW:threads"
 _FREE_IMPORTS = ("pinfold", "__future__", "__main__")
 
 
@@ -49,9 +50,9 @@ class Policy:
         """Read a policy from text. Raises `ConfigSyntaxError` with all of its errors."""
         if not isinstance(text, str):
             raise TypeError(f"Policy.parse takes a str, not {type(text).__name__}; Policy.load takes a path")
-        from pinfold._policy.language.parser import Parser
+        from pinfold._facts import policy_files
 
-        return Parser().add_text(text, "<policy>").finish()
+        return Policy.from_data(policy_files.read_text(text))
 
     @staticmethod
     def load(path: str | os.PathLike[str]) -> "Policy":
@@ -267,25 +268,6 @@ class Policy:
         return self.learning or any(rule.value.startswith(("ALLOW|udp|", "ALLOW|*|")) for rule in self.rules_for("net"))
 
 
-def is_variable_name(name: str) -> bool:
-    return name.isascii() and name.replace("_", "a").replace(".", "a").replace("-", "a").isalnum()
-
-
-def expand(template: "Iterable[Any]", host: "Mapping[str, str]", aliases: "Mapping[str, str]") -> str | None:
-    """Fill a template of texts and (variable, default template or None) pairs. None if a variable is unset."""
-    result = ""
-    for part in template:
-        if not isinstance(part, str):
-            name, default = part
-            part = host.get(aliases.get(name, name))
-            if not part and default is not None:
-                part = expand(default, host, aliases)
-            if part is None:
-                return None
-        result += part
-    return result
-
-
 def select_policy(
     policy: Policy | str | os.PathLike[str] | None = None, rules: "Sequence[str]" = (), *, missing_ok: bool = False
 ) -> Policy:
@@ -295,14 +277,8 @@ def select_policy(
     """
     if isinstance(policy, Policy) and not rules:
         return policy
-    from pinfold._policy.language.parser import Parser
+    from pinfold._facts import policy_files
 
-    parser = Parser(policy if isinstance(policy, Policy) else None)
-    if policy is None:
-        # It counts as a source even when missing, so that confined code cannot plant one for the next run.
-        parser.add_file(DEFAULT_FILE, missing_ok=missing_ok or not os.path.lexists(DEFAULT_FILE))
-        if not missing_ok and not os.path.lexists(DEFAULT_FILE):
-            parser.add_text(_BUILT_IN, "built-in policy")
-    elif not isinstance(policy, Policy):
-        parser.add_file(os.fspath(policy), missing_ok=missing_ok)
-    return parser.finish(rules)
+    if isinstance(policy, Policy):
+        return Policy.from_data(policy_files.extend(policy.to_data(), rules))
+    return Policy.from_data(policy_files.read_file(None if policy is None else os.fspath(policy), rules, missing_ok))

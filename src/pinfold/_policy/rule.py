@@ -1,13 +1,13 @@
 """One parsed rule, and the text that goes into rules: quoting, portable paths and patterns."""
 
-import os
-
 from pinfold._errors import Denial
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Iterable, Mapping
     from typing import Any
 
+DEFAULT_FILE = ".py-sandboxes"
 # Inside double quotes a backslash makes each of these plain text.
 ESCAPABLE = '\\"$~*?[,|'
 
@@ -74,10 +74,9 @@ def _escape(character: str) -> str:
     return character if character.isprintable() else ascii(character)[1:-1]
 
 
-def portable_path(path: str, directory: str) -> str:
+def portable_path(path: str, directory: str, home: str) -> str:
     """Write an absolute path as a field that still holds when the project or the home folder moves."""
-    home = os.environ.get("HOME", "").rstrip("/")
-    for base, prefix in ((directory.rstrip("/"), "."), (home, "~")):
+    for base, prefix in ((directory.rstrip("/"), "."), (home.rstrip("/"), "~")):
         if base and (path == base or path.startswith(base + "/")):
             rest = quote("." + path[len(base) :])
             return rest.replace(".", prefix, 1)
@@ -131,3 +130,22 @@ def _in_class(members: str, character: str) -> bool:
 
 def is_pattern(text: str) -> bool:
     return "*" in text or "?" in text or "[" in text
+
+
+def is_variable_name(name: str) -> bool:
+    return name.isascii() and name.replace("_", "a").replace(".", "a").replace("-", "a").isalnum()
+
+
+def expand(template: "Iterable[Any]", host: "Mapping[str, str]", aliases: "Mapping[str, str]") -> str | None:
+    """Fill a template of texts and (variable, default template or None) pairs. None if a variable is unset."""
+    result = ""
+    for part in template:
+        if not isinstance(part, str):
+            name, default = part
+            part = host.get(aliases.get(name, name))
+            if not part and default is not None:
+                part = expand(default, host, aliases)
+            if part is None:
+                return None
+        result += part
+    return result

@@ -5,8 +5,9 @@ import site
 import sys
 
 from pinfold import _session
-from pinfold._facts import programs, resolve
+from pinfold._facts import programs
 from pinfold._facts.file_grants import PACKAGE, Program, place
+from pinfold._facts.links import resolve
 from pinfold._os import python_command, run_directory
 
 TYPE_CHECKING = False

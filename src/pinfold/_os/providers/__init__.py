@@ -78,7 +78,8 @@ def start_in_namespaces(recipe: last_steps.Recipe, channel: int, view: "View", r
 
 
 def start_in_bubblewrap(recipe: last_steps.Recipe, channel: int, view: "View", files: "FileRules") -> int:
-    from pinfold._facts import programs, resolve
+    from pinfold._facts import programs
+    from pinfold._facts.links import resolve
     from pinfold._os.linux.raw import syscall
 
     # It runs unconfined, so an earlier run must not have been able to plant it.

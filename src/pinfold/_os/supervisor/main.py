@@ -14,6 +14,8 @@ from pinfold._os.child.mount_namespace import View
 from pinfold._os.job import CANNOT_START, READY, Job, Outcome, read_frame, say
 from pinfold._os.plan import Plan, limits_of
 from pinfold._os.supervisor.context import Context
+from pinfold._policy.capabilities import CAPABILITIES
+from pinfold._policy.decisions import Rules
 from pinfold._session import Session, unpack
 
 TYPE_CHECKING = False
@@ -143,7 +145,8 @@ class _Supervisor:
     def _start_with(self, provider: str, abi: int) -> str:
         """Returns why the host refused this provider's namespaces, if it did."""
         context, recipe = self.context, self._recipe
-        session = Session(context.folder, context.policy, context.files, provider, context.records is not None)
+        rules = Rules(context.policy, context.files)
+        session = Session(context.folder, rules, CAPABILITIES[provider], context.records is not None)
         if abi:
             self._plan(provider, abi)
         else:
@@ -153,6 +156,7 @@ class _Supervisor:
         try:
             if provider in ("unshare", "bwrap"):
                 view = View(context.files, context.folder, context.plan)
+                rules.shown = [*(target for _, target, _, _ in view.binds), "/proc"]
             if provider == "bwrap":
                 self._child = providers.start_in_bubblewrap(recipe, far_end.fileno(), view, context.files)
             elif provider == "unshare":

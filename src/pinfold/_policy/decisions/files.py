@@ -1,10 +1,10 @@
-"""Decisions about files: a policy's rules, placed on one host.
+"""What the file rules say about one path. `file_operations` puts these answers together for whole operations.
 
 Every path here is absolute, with its links resolved. `pinfold._facts` does that I/O; nothing in this module does any.
 """
 
 from pinfold._errors import Denial
-from pinfold._policy import Rule, matches, portable_path
+from pinfold._policy.rule import Rule, matches, portable_path
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -56,6 +56,7 @@ class FileRules:
         links: dict[str, str],
         directory: str,
         learning: bool = False,
+        home: str = "",
     ) -> None:
         """`protected` maps what no rule makes writable to the reason; `links` are those that lead to a grant."""
         self.grants = tuple(grants)
@@ -65,6 +66,7 @@ class FileRules:
         self.links = links
         self.directory = directory
         self.learning = learning
+        self.home = home
         self.exposed: dict[str, Grant] = {}
         self._always: dict[str, Grant] = {}
         self._programs: dict[str, Grant] = {}
@@ -94,6 +96,13 @@ class FileRules:
 
     def is_hidden(self, path: str) -> bool:
         return self.has_ignores and self._hidden_by(path) is not None and not _deepest(self._always, path)
+
+    def is_wholly_writable(self, directory: str) -> bool:
+        """Whether every name below a directory may be written and removed, so that none needs a closer look."""
+        if self.deny_write(directory) or (self.has_ignores and not self.is_always_granted(directory, write=True)):
+            return False
+        marked = (*self.protected, *(grant.path for grant in self.exposed.values() if grant.access != "write"))
+        return not any(is_within(path, directory) for path in marked)
 
     def deny_read(self, path: str) -> Denial | None:
         if _deepest(self._always, path):
@@ -211,15 +220,18 @@ class FileRules:
                         return rule
         return None
 
+    def portable(self, path: str) -> str:
+        return portable_path(path, self.directory, self.home)
+
     def _suggest(self, key: str, path: str) -> str:
-        return f"{key}={portable_path(path, self.directory)}"
+        return f"{key}={self.portable(path)}"
 
     def to_data(self, rules: "Iterable[Rule]") -> "tuple[Any, ...]":
         """As builtins. Rules are stored as positions in `rules`, which `from_data` must be given again."""
         position = {id(rule): index for index, rule in enumerate(rules)}
         grants = [(g.path, g.access, g.kind, g.purpose, position[id(g.rule)] if g.rule else -1) for g in self.grants]
         ignores = [position[id(rule)] for rule in self.ignores]
-        return grants, ignores, self.protected, self.links, self.directory, self.learning
+        return grants, ignores, self.protected, self.links, self.directory, self.learning, self.home
 
     @classmethod
     def from_data(cls, data: "tuple[Any, ...]", rules: "Iterable[Rule]") -> "FileRules":

@@ -1,88 +1,17 @@
-"""`net=` rules: their fields, and decisions about lookups, connections and listeners.
+"""What the `net=` rules say about one address or one name.
 
 An ALLOW rule is read narrowly and a DENY rule widely: DENY also covers what is embedded in an IPv6 address, and a
 listener on all addresses.
 """
 
 from pinfold._errors import Denial
-from pinfold._policy.decisions import addresses
-from pinfold._policy.decisions.addresses import V6, Ranges, contains, without
-from pinfold._policy.language.syntax import Mistake, keyword, suggest
+from pinfold._policy import addresses
+from pinfold._policy.addresses import ALL_PORTS, GROUPS, PROTOCOLS, V6, Ranges, contains, normal_name, without
 from pinfold._policy.rule import Rule
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Iterable
-
-PROTOCOLS = ("tcp", "udp")
-ALL_PORTS = ((0, 65535),)
-_GROUPS = {
-    "*": addresses.EVERYTHING,
-    "@public": addresses.PUBLIC,
-    "@private": addresses.PRIVATE,
-    "@loopback": addresses.LOOPBACK,
-    "localhost": addresses.LOCALHOST,
-}
-
-
-def normal_name(name: str) -> str | None:
-    """A host name as DNS compares it, or None if it is not one."""
-    if not name.isascii():
-        try:
-            name = name.encode("idna").decode()
-        except UnicodeError:
-            return None
-    name = name.lower().removesuffix(".")
-    labels = name.replace("-", "a").replace("_", "a").split(".")
-    is_name = len(name) <= 253 and all(map(str.isalnum, labels)) and not labels[-1].isdigit()
-    return name if is_name and addresses.parse_address(name) is None else None
-
-
-def parse_rule(action: str, protocol: str, host: str, ports: str, direction: str) -> tuple[str, tuple[object, ...]]:
-    """The normal text of a rule, and the fields that `NetRule` is built from."""
-    action = keyword(action, "the action", ("ALLOW", "DENY"))
-    protocol = _one_or_both(protocol, "the protocol", PROTOCOLS)
-    direction = _one_or_both(direction, "the direction", ("IN", "OUT"))
-    host = _parse_host(host)
-    port_ranges = without(ALL_PORTS, without(ALL_PORTS, tuple(map(_parse_ports, ports.split(",")))))
-    text = f"{action}|{protocol}|{host}|{format_ports(port_ranges)}|{direction}"
-    return text, (action, protocol, host, port_ranges, direction)
-
-
-def _one_or_both(text: str, what: str, choices: tuple[str, str]) -> str:
-    words = {keyword("*" if word.lower() == "any" else word.strip(), what, (*choices, "*")) for word in text.split(",")}
-    return words.pop() if len(words) == 1 else "*"
-
-
-def _parse_host(text: str) -> str:
-    if text.lower() in _GROUPS:
-        return text.lower()
-    if span := addresses.parse_range(text[1:-1] if text.startswith("[") and text.endswith("]") else text):
-        free_bits = (span[1] - span[0]).bit_length()
-        prefix = f"/{(128 if span[0] >= V6 else 32) - free_bits}" if free_bits else ""
-        return addresses.format_address(span[0]) + prefix
-    if name := normal_name(text.removeprefix("*.")):
-        return f"*.{name}" if text.startswith("*.") else name
-    raise Mistake(
-        f"'{text}' is not an address, a CIDR range, a name, *.NAME, *, @public, @private or @loopback"
-        + (suggest(text, list(_GROUPS)) if text.startswith("@") else "")
-    )
-
-
-def _parse_ports(text: str) -> tuple[int, int]:
-    if text.strip() == "*":
-        return ALL_PORTS[0]
-    ends = [end.strip().replace("_", "") for end in text.split("-")]
-    if len(ends) <= 2 and all(end.isascii() and end.isdigit() and len(end) <= 5 for end in ends):
-        if int(ends[0]) <= int(ends[-1]) <= 65535:
-            return int(ends[0]), int(ends[-1])
-    raise Mistake(f"'{text}' is not a port from 0 to 65535, a range such as 8000-8100, or *")
-
-
-def format_ports(ports: Ranges) -> str:
-    if ports == ALL_PORTS:
-        return "*"
-    return ",".join(str(first) if first == last else f"{first}-{last}" for first, last in ports)
 
 
 class NetRule:
@@ -97,7 +26,7 @@ class NetRule:
         self.ports: Ranges = ports
         self.host: str = host
         span = addresses.parse_range(host)
-        self.ranges: Ranges = (span,) if span else _GROUPS.get(host, ())
+        self.ranges: Ranges = (span,) if span else GROUPS.get(host, ())
         if host == "@private" and not self.allows:
             # Whoever denies private addresses means link-local ones too, where clouds keep their credentials.
             self.ranges = without(addresses.EVERYTHING, addresses.PUBLIC + addresses.LOOPBACK)

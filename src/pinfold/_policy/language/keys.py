@@ -3,11 +3,14 @@
 import os
 
 from pinfold._errors import printable
+from pinfold._policy.capabilities import CAPABILITIES
 from pinfold._policy.language.syntax import Field, Mistake, Scanner, Template, keyword, suggest
-from pinfold._policy.policy import DEFAULT_FILE, expand, is_variable_name
-from pinfold._policy.rule import Rule
+from pinfold._policy.rule import DEFAULT_FILE, Rule, expand, is_variable_name
 
-PROVIDERS = ("auto", "landlock", "unshare", "bwrap", "subprocess", "none")
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Mapping
+
 
 # Each kind of number: an example, and its units.
 _Kind = tuple[str, dict[str, int | float]]
@@ -57,11 +60,11 @@ def absolute(path: str, directory: str) -> str:
     return "/" + os.path.normpath(os.path.join(directory, path)).lstrip("/")
 
 
-def expanded(field: Field) -> str:
+def expanded(field: Field, variables: "Mapping[str, str]") -> str:
     """The field's text. An empty variable counts as unset: `${OUT}/` must not turn into `/`."""
     result = ""
     for part in field[1]:
-        text = part if isinstance(part, str) else expand((part,), os.environ, {})
+        text = part if isinstance(part, str) else expand((part,), variables, {})
         if isinstance(part, tuple) and (text is None or (not text and part[1] is None)):
             raise Mistake(f"the variable {part[0]} is not set; set it, or give a default: ${{{part[0]}:-VALUE}}")
         result += text or ""
@@ -83,7 +86,9 @@ def _encodable(text: str) -> str:
 class Line:
     """One `key=value` line."""
 
-    def __init__(self, key: str, value: str, origin: str, directory: str, file: str) -> None:
+    def __init__(
+        self, key: str, value: str, origin: str, directory: str, file: str, variables: "Mapping[str, str]"
+    ) -> None:
         self._written_key = key
         key, _, profile = key.partition(":")
         self._key, self._profile = key.strip().lower(), profile.strip()
@@ -91,6 +96,7 @@ class Line:
         self._origin = origin
         self._directory = directory
         self._file = file
+        self._variables = variables
         self._action = ""  # `ALLOW:a, b` carries its action on.
 
     def rules(self) -> list[Rule]:
@@ -104,18 +110,19 @@ class Line:
         if key == "env":
             return [self._env()]
         if key == "net":
-            from pinfold._policy.decisions.network import parse_rule
+            from pinfold._policy.language.net_rules import parse_rule
 
             fields = self._fields("|")
             if len(fields) != 5:
                 raise Mistake("expected five fields, as in net=ALLOW|tcp|api.example.com|443|OUT")
-            return [self._rule("|".join(field[0] for field in fields), *parse_rule(*map(expanded, fields)))]
+            texts = [expanded(field, self._variables) for field in fields]
+            return [self._rule("|".join(field[0] for field in fields), *parse_rule(*texts))]
         fields = self._fields("," if key in _COMMA_LISTS else "")
         rules: list[Rule] = []
         errors: list[str] = []
         for field in [field for field in fields if field[0]] or fields[:1]:
             try:
-                value, number = self._item(expanded(field), field[0])
+                value, number = self._item(expanded(field, self._variables), field[0])
                 action = f"{self._action}:" if self._action and ":" not in field[0] else ""
                 rules.append(self._rule(action + field[0], value, number))
             except Mistake as mistake:
@@ -176,7 +183,7 @@ class Line:
             case "python-api":
                 return self._call(text)
             case "os-sandbox":
-                return keyword(text, "os-sandbox", PROVIDERS)
+                return keyword(text, "os-sandbox", tuple(CAPABILITIES))
             case "py-sandbox":
                 return _BOOLEANS.get(text.lower()) or keyword(text, "py-sandbox", ("true", "false"))
             case "learn":

@@ -1,4 +1,4 @@
-"""Turns policy files and text into a `Policy`. Reading the files is the only I/O in this package."""
+"""Turns the text of policy files into rules. Its caller supplies the files and the environment variables."""
 
 import os
 import sys
@@ -6,13 +6,14 @@ import sys
 from pinfold._errors import ConfigSyntaxError, printable
 from pinfold._policy.language import keys
 from pinfold._policy.language.syntax import Mistake, Scanner
-from pinfold._policy.policy import Policy
 from pinfold._policy.rule import Rule
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Sequence
+    from collections.abc import Callable, Mapping, Sequence
 
+# As `Policy.to_data` gives them: the rules, the working directory, the policy files, and whether it learns.
+PolicyData = tuple[tuple[tuple[object, ...], ...], str, tuple[str, ...], bool]
 MAX_SIZE = 1024 * 1024
 _MAX_INCLUDE_DEPTH = 16
 _MAX_ERRORS = 200  # A file with more is not a policy, and each spelling hint takes time.
@@ -26,14 +27,13 @@ def encoding_of(content: bytes) -> str:
 class Parser:
     """Collects rules and errors from any number of sources."""
 
-    def __init__(self, base: Policy | None = None) -> None:
-        try:
-            self._directory = base.directory if base else os.getcwd()
-        except OSError as error:
-            raise ConfigSyntaxError(f"cannot find the working directory: {error.strerror}") from None
-        self._learning = base.learning if base else False
-        self._rules = list(base.rules if base else ())
-        self._sources = dict.fromkeys(base.sources if base else ())
+    def __init__(self, base: PolicyData, variables: "Mapping[str, str]", read: "Callable[[str], bytes]") -> None:
+        """`read` returns a file's first `MAX_SIZE + 1` bytes."""
+        rules, self._directory, sources, self._learning = base
+        self._rules = list(map(Rule, rules))
+        self._sources = dict.fromkeys(sources)
+        self._variables = variables
+        self._read = read
         self._errors: list[str] = []
         self._size = 0
 
@@ -43,8 +43,7 @@ class Parser:
             return
         self._sources[path] = None
         try:
-            with open(path, "rb") as file:
-                content = file.read(MAX_SIZE + 1)
+            content = self._read(path)
             self._count(len(content), name)
             text = content.decode(encoding_of(content))
         except UnicodeDecodeError as error:
@@ -62,7 +61,7 @@ class Parser:
         self._add_lines(text, name, "", 0)
         return self
 
-    def finish(self, overrides: "Sequence[str]" = ()) -> Policy:
+    def finish(self, overrides: "Sequence[str]" = ()) -> PolicyData:
         """`overrides` are "KEY=VALUE" rules from the command line or from code."""
         settled = self._settle(self._rules)
         lock = settled.get(("learn", ""))
@@ -78,7 +77,7 @@ class Parser:
         settled.update(self._settle(self._rules))
         if self._errors:
             raise ConfigSyntaxError(*self._errors)
-        return Policy(rules=settled.values(), directory=self._directory, sources=self._sources, learning=self._learning)
+        return tuple(settled.values()), self._directory, tuple(self._sources), self._learning
 
     def _settle(self, rules: list[Rule]) -> dict[object, Rule]:
         """Drop repeats, and report rules that want the same slot with different values."""
@@ -126,7 +125,7 @@ class Parser:
             elif not equals:
                 raise Mistake(f"expected KEY=VALUE, not '{line}'")
             else:
-                self._rules += keys.Line(key.strip(), value, origin, self._directory, path).rules()
+                self._rules += keys.Line(key.strip(), value, origin, self._directory, path, self._variables).rules()
         except Mistake as mistake:
             for message in mistake.args:
                 self._error(origin, message)
@@ -135,7 +134,7 @@ class Parser:
         field = Scanner(value, folder).fields()[0]
         if depth >= _MAX_INCLUDE_DEPTH:
             raise Mistake(f"includes are nested more than {_MAX_INCLUDE_DEPTH} deep")
-        name = keys.expanded(field)
+        name = keys.expanded(field, self._variables)
         if "/" not in name and folder != self._directory:
             name = os.path.join(folder, name)
         self.add_file(name, missing_ok=True, included_at=origin, depth=depth + 1)

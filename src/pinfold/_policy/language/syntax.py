@@ -3,8 +3,7 @@
 Fields are cut before anything is expanded, so what a variable holds can never add a field or a rule.
 """
 
-from pinfold._policy.policy import is_variable_name
-from pinfold._policy.rule import ESCAPABLE
+from pinfold._policy.rule import ESCAPABLE, is_variable_name
 
 # Text, or a variable with its default.
 Part = str | tuple[str, "Template | None"]

@@ -9,6 +9,7 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
+from pinfold._policy.capabilities import capabilities_of
 from pinfold._policy.decisions.files import FileRules, is_within
 from pinfold._policy.language import call_table
 from pinfold._policy.language.eval_rules import eval_rights
@@ -16,12 +17,10 @@ from pinfold._policy.language.keys import NUMBERS
 from pinfold._policy.policy import Policy
 from pinfold._policy.review.compare_network import network_gains
 from pinfold._policy.review.risks import looks_like_socket
-from pinfold._policy.rule import Rule, is_pattern, matches, portable_path
+from pinfold._policy.rule import Rule, is_pattern, matches
 
 # What kind of right, the right in words, and the rule that gives it or used to withhold it.
 Change = tuple[str, str, Rule | None]
-
-_STRENGTH = {"none": 0, "subprocess": 1, "landlock": 2, "auto": 3, "unshare": 4, "bwrap": 4}
 
 
 def gains(old: Policy, new: Policy, old_files: FileRules, new_files: FileRules) -> list[Change]:
@@ -49,12 +48,12 @@ def _covers(wide: str, narrow: str) -> bool:
 
 def _exposed_only(files: FileRules) -> FileRules:
     """Without this host's own grants and protections, which the policy will not find on the next host."""
-    return FileRules(files.exposed.values(), files.ignores, {}, {}, files.directory)
+    return FileRules(files.exposed.values(), files.ignores, {}, {}, files.directory, home=files.home)
 
 
 def _file_gains(old: FileRules, new: FileRules) -> Iterator[Change]:
     for path in sorted({*old.exposed, *new.exposed}):
-        shown = portable_path(path, new.directory)
+        shown = new.portable(path)
         grant = new.grant_for(path)
         if grant is None:
             continue
@@ -175,7 +174,7 @@ def _setting_gains(old: Policy, new: Policy) -> Iterator[Change]:
         before, after = old.rule_for(key), new.rule_for(key)
         if before and (after is None or after.parsed > before.parsed):
             yield "limits", f"go past {before.text}", after or before
-    if _STRENGTH[new.provider] < _STRENGTH[old.provider]:
+    if capabilities_of(new).strength < capabilities_of(old).strength:
         right = f"run under {new.provider}, which confines less than {old.provider}"
         yield "sandbox", right, new.rule_for("os-sandbox") or old.rule_for("os-sandbox")
     if old.python_layer and not new.python_layer:

@@ -7,9 +7,9 @@ import itertools
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator
 
-from pinfold._policy.decisions import addresses
-from pinfold._policy.decisions.addresses import V6, Ranges, contains, without
-from pinfold._policy.decisions.network import NetRule, NetworkRules, format_ports
+from pinfold._policy import addresses
+from pinfold._policy.addresses import V6, Ranges, contains, format_ports, without
+from pinfold._policy.decisions.network import NetRule, NetworkRules
 from pinfold._policy.rule import Rule
 
 _ANY_ADDRESS = ((0, 0), (V6, V6))

@@ -2,7 +2,8 @@
 
 import os
 
-from pinfold._policy.decisions import addresses
+from pinfold._policy import addresses
+from pinfold._policy.capabilities import capabilities_of
 from pinfold._policy.decisions.files import is_within
 from pinfold._policy.decisions.network import NetRule
 from pinfold._policy.language import call_table
@@ -31,17 +32,14 @@ _CALLS = {
     "dynamic-code": "eval, exec and compile run unchecked",
 }
 _SETTINGS = {
-    ("os-sandbox", "none"): "nothing is confined",
-    ("os-sandbox", "subprocess"): "the kernel enforces nothing, so native code and other programs are not confined",
     ("py-sandbox", "false"): "imports, sensitive calls and eval are not checked",
     ("eval-namespace", "caller"): "evaluated source sees all of its caller's variables",
 }
 _LINK_LOCAL = addresses.parse_address("169.254.0.0") or 0
 
 
-def is_broad(path: str) -> bool:
+def is_broad(path: str, home: str) -> bool:
     """Whether a folder holds far more than any one program's files."""
-    home = os.environ.get("HOME", "").rstrip("/")
     if home and (is_within(home, path) or path.removeprefix(home + "/") in _HOME_FOLDERS):
         return True
     return path in _SYSTEM_FOLDERS
@@ -59,11 +57,11 @@ def is_secret_variable(name: str) -> bool:
     return any(word in name.upper() for word in _SECRET_WORDS)
 
 
-def risk_of(rule: Rule, policy: Policy) -> str:
+def risk_of(rule: Rule, policy: Policy, home: str) -> str:
     """Why the rule is risky in this policy, or ""."""
     match rule.key:
         case "expose-ro" | "expose-rw":
-            return _file_risk(rule.value, rule.key == "expose-rw", policy)
+            return _file_risk(rule.value, rule.key == "expose-rw", policy, home)
         case "env":
             return "" if policy.deny_env(rule.value) else _variable_risk(rule)
         case "net":
@@ -76,6 +74,10 @@ def risk_of(rule: Rule, policy: Policy) -> str:
             return (
                 "this program runs any code that it is given" if os.path.basename(rule.value) in _INTERPRETERS else ""
             )
+        case "os-sandbox" if not capabilities_of(policy).confines:
+            return "nothing is confined"
+        case "os-sandbox" if not capabilities_of(policy).has_kernel:
+            return "the kernel enforces nothing, so native code and other programs are not confined"
         case "learn":
             return "" if policy.locked else "every run learns, so almost everything is allowed"
         case "eval-call" | "eval-attribute" | "eval-import" | "eval-magic" if rule.value == "*":
@@ -87,9 +89,9 @@ def _has_name(path: str, patterns: list[str]) -> bool:
     return any(matches(pattern, name) for name in path.split("/") for pattern in patterns)
 
 
-def _file_risk(path: str, writable: bool, policy: Policy) -> str:
+def _file_risk(path: str, writable: bool, policy: Policy, home: str) -> str:
     own_part = path.removeprefix(policy.directory) if is_within(path, policy.directory) else path
-    if is_broad(path) or (is_within(path, "/proc") and path not in _FACTS_IN_PROC):
+    if is_broad(path, home) or (is_within(path, "/proc") and path not in _FACTS_IN_PROC):
         return f"exposes far more than one program's files{', for writing too' if writable else ''}"
     if looks_secret(own_part):
         return "files of this name often hold credentials"

@@ -49,7 +49,7 @@ def exists(path: str) -> bool:
 
 def sees_all_files(session: "Session") -> bool:
     """In a mount namespace, a path outside the policy looks missing whether or not the host has it."""
-    return session.provider not in ("unshare", "bwrap")
+    return not session.provider.has_namespaces
 
 
 def is_import_system(frame: "FrameType | None") -> bool:

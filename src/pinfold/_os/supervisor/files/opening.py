@@ -6,7 +6,7 @@ import select
 import stat
 import sys
 
-from pinfold._facts import resolve
+from pinfold._facts.links import resolve
 from pinfold._os.linux import landlock, procfs
 from pinfold._os.linux.notify import Call, fail, signed
 from pinfold._os.linux.raw import AT_FDCWD, open_without_links, syscall

@@ -31,7 +31,7 @@ def _enter(folder: "str | None") -> None:
         from pinfold._session import join
 
         session = join(folder)
-        if session.policy.python_layer and session.provider != "none":
+        if session.policy.python_layer and session.provider.confines:
             from pinfold._python.startup import install
 
             install(session)

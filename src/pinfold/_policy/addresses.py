@@ -1,4 +1,4 @@
-"""IP addresses as numbers, and the ranges behind `@public`, `@private` and `@loopback`.
+"""Host names, ports, IP addresses as numbers, and the ranges behind `@public`, `@private` and `@loopback`.
 
 Both versions lie on one line: IPv4 from 0, IPv6 from `V6`. An IPv4-mapped address is its IPv4 address.
 """
@@ -118,3 +118,33 @@ def embedded(number: int) -> tuple[int, ...]:
 def destination(number: int) -> int:
     """Where a connection really goes: to the kernel, `0.0.0.0` and `::` mean loopback."""
     return {0: LOCALHOST[0][0], V6: LOCALHOST[1][0]}.get(number, number)
+
+
+PROTOCOLS = ("tcp", "udp")
+ALL_PORTS = ((0, 65535),)
+GROUPS = {
+    "*": EVERYTHING,
+    "@public": PUBLIC,
+    "@private": PRIVATE,
+    "@loopback": LOOPBACK,
+    "localhost": LOCALHOST,
+}
+
+
+def normal_name(name: str) -> str | None:
+    """A host name as DNS compares it, or None if it is not one."""
+    if not name.isascii():
+        try:
+            name = name.encode("idna").decode()
+        except UnicodeError:
+            return None
+    name = name.lower().removesuffix(".")
+    labels = name.replace("-", "a").replace("_", "a").split(".")
+    is_name = len(name) <= 253 and all(map(str.isalnum, labels)) and not labels[-1].isdigit()
+    return name if is_name and parse_address(name) is None else None
+
+
+def format_ports(ports: Ranges) -> str:
+    if ports == ALL_PORTS:
+        return "*"
+    return ",".join(str(first) if first == last else f"{first}-{last}" for first, last in ports)
