@@ -14,13 +14,14 @@ MAX_LINES = 450
 
 # Each part imports only from those before it. "__init__" is the public interface.
 ORDER = """
-    _errors _error_kinds _policy _events _session _facts _learn _os _eval _python _workers __init__ integrations _cli
-    __main__
+    _errors _error_kinds _policy _events _session _facts _learn _os _eval _python _workers _evaluation __init__
+    integrations _cli __main__
 """.split()
 
 # The imports that go the other way. None may run when its module loads.
 LATE_IMPORTS = {
     ("_errors.py", "_error_kinds"): "one home for all exceptions, most of which a run never needs",
+    ("_python/calls/dynamic_code.py", "_workers"): "under eval-isolation=process the program is the host of a worker",
     ("_eval/entry.py", "_workers"): "eval-isolation=process runs the evaluation in a worker",
 }
 

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from pinfold._errors import SandBoxProtocolError as SandBoxProtocolError
     from pinfold._errors import SandBoxTimeoutError as SandBoxTimeoutError
     from pinfold._errors import sandbox_denials as sandbox_denials
-    from pinfold._eval import guarded_eval as guarded_eval
+    from pinfold._evaluation import guarded_eval as guarded_eval
     from pinfold._policy import Policy as Policy
     from pinfold._session import is_in_sandbox as is_in_sandbox
     from pinfold._workers import AsyncInterpreter as AsyncInterpreter
@@ -56,7 +56,7 @@ _HOMES = {
     "SandBoxError": "_errors",
     "SandBoxProtocolError": "_errors",
     "SandBoxTimeoutError": "_errors",
-    "guarded_eval": "_eval",
+    "guarded_eval": "_evaluation",
     "is_in_sandbox": "_session",
     "run": "_workers",
     "sandbox": "_workers",

@@ -28,7 +28,9 @@ _RUNNERS = tuple(
     for name in "bdb cProfile code codeop doctest pdb profile timeit trace".split()
 )
 # These keep the real builtins: they load files, or are the eval layer. Their tracebacks and speed stay as they were.
-_EXEMPT = "_frozen_importlib _frozen_importlib_external runpy zipimport pinfold._eval.language".split()
+_EXEMPT = """
+    _frozen_importlib _frozen_importlib_external runpy zipimport pinfold._eval.language pinfold._eval.compile.compiler
+""".split()
 
 
 def install(session: "Session") -> None:
@@ -73,7 +75,7 @@ def install(session: "Session") -> None:
                 from pinfold._eval import program
 
                 if program.can_guard(name, args):
-                    return program.call(policy, frame, name, args, kwargs)
+                    return program.call(policy, frame, name, args, kwargs, _evaluate_isolated)
             refuse(name, hint=_UNCHECKED if has_keys else _NO_KEYS)
         if name != "compile" and 0 < len(args) < 4:
             return _run_in_frame(real, frame, *args, **kwargs)
@@ -103,6 +105,13 @@ def install(session: "Session") -> None:
     watch("code.__new__", "compile", "types.CodeType")
     watch("marshal.loads", "compile", "marshal.loads")
     watch("marshal.load", "compile", "marshal.load")
+
+
+def _evaluate_isolated(*request: "Any") -> "Any":
+    """For `eval-isolation=process`, under which the program is the host of a worker."""
+    from pinfold._workers.host.isolated import evaluate
+
+    return evaluate(*request)
 
 
 def _is_program(frame: "FrameType | None", name: str) -> bool:
