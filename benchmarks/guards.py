@@ -39,6 +39,19 @@ OPEN = """
         for _ in range(1000):
             open("data/small.txt", "rb").close()
 """
+SMALL_FILES = """
+    import os
+    names = [f"out/{number}.txt" for number in range(2000)]
+    def work():
+        for name in names:
+            with open(name, "w") as file:
+                file.write("small")
+        for name in names:
+            with open(name) as file:
+                file.read()
+        for name in names:
+            os.remove(name)
+"""
 IMPORT = """
     import time
     start = time.perf_counter()
@@ -57,15 +70,16 @@ HTTP = """
 
 
 class Bench:
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
-        (folder / "data").mkdir()
-        (folder / "data/small.txt").write_text("small")
+    def __init__(self, directory: Path) -> None:
+        self.directory = directory
+        (directory / "data").mkdir()
+        (directory / "out").mkdir()
+        (directory / "data/small.txt").write_text("small")
 
     def seconds(self, command: list[str], whole: bool) -> float:
-        environment = {"PATH": "/usr/bin:/bin", "HOME": str(self.folder)}
+        environment = {"PATH": "/usr/bin:/bin", "HOME": str(self.directory)}
         start = time.perf_counter()
-        done = subprocess.run(command, cwd=self.folder, env=environment, stdout=subprocess.PIPE, check=True)
+        done = subprocess.run(command, cwd=self.directory, env=environment, stdout=subprocess.PIPE, check=True)
         return time.perf_counter() - start if whole else float(done.stdout)
 
     def ratio(
@@ -75,18 +89,19 @@ class Bench:
         whole: bool = False,
         is_self_timed: bool = False,
         baseline: list[str] | None = None,
+        rounds: int = ROUNDS,
     ) -> dict[str, float]:
         """With `whole`, the time of the whole command counts."""
-        (self.folder / "main.py").write_text(textwrap.dedent(code) + ("" if whole or is_self_timed else TIMED))
-        (self.folder / ".py-sandboxes").write_text("\n".join(["python-import=@stdlib, pandas", *rules]))
+        (self.directory / "main.py").write_text(textwrap.dedent(code) + ("" if whole or is_self_timed else TIMED))
+        (self.directory / ".py-sandboxes").write_text("\n".join(["python-import=@stdlib, pandas", *rules]))
         commands = [PINFOLD, "run", "main.py"], baseline or [sys.executable, "main.py"]
-        rounds = ROUNDS if code else ROUNDS * 3
+        rounds = rounds if code else rounds * 3
         confined, plain = zip(*([self.seconds(c, whole) for c in commands] for _ in range(rounds)), strict=True)
         return {"pinfold": min(confined) / min(plain)}
 
     def http(self) -> dict[str, float]:
         command = [sys.executable, "-u", "-m", "http.server", "--bind", "127.0.0.1", "-d", "data", "0"]
-        with subprocess.Popen(command, cwd=self.folder, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as server:
+        with subprocess.Popen(command, cwd=self.directory, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as server:
             try:
                 assert server.stdout
                 port = int(server.stdout.readline().split()[5])
@@ -101,8 +116,8 @@ def has_provider(name: str) -> bool:
 
 
 def measure() -> list[Row]:
-    with tempfile.TemporaryDirectory() as folder:
-        bench = Bench(Path(folder))
+    with tempfile.TemporaryDirectory() as directory:
+        bench = Bench(Path(directory))
         without_layer = [PINFOLD, "run", "--py-sandbox=false", "main.py"]
         rows = [
             Row("Empty script, against py-sandbox=false", bench.ratio("", whole=True, baseline=without_layer)),
@@ -115,6 +130,8 @@ def measure() -> list[Row]:
         if has_provider("unshare"):
             ratios = bench.ratio(OPEN, "expose-ro=data", "os-sandbox=unshare")
             rows.append(Row("Open and close a small file, unshare", ratios, 2))
+            ratios = bench.ratio(SMALL_FILES, "expose-rw=out", rounds=3)
+            rows.append(Row("Create, read and remove 2,000 small files in a wholly writable tree", ratios, 2.5))
         return rows
 
 

@@ -11,7 +11,7 @@ import types
 import pytest
 
 from pinfold._policy.language import call_table
-from pinfold._python import calls
+from pinfold._python import traps
 
 SAME_AS = {"posix": "os", "_signal": "signal"}
 
@@ -114,8 +114,8 @@ def test_every_function_is_classified(module):
 
 
 def test_every_sensitive_function_in_c_is_caught():
-    caught = {*calls.EVENTS.values(), "os.system"}
-    for table in (calls.WRAPPED, calls.STARTERS):
+    caught = {*traps.CALL_EVENTS.values(), "os.system"}
+    for table in (traps.WRAPPED_CALLS, traps.PROGRAM_STARTERS):
         caught |= {call_table.canonical(f"{module}.{name}") for module in table for name in table[module].split()}
     assert caught <= set(call_table.names())
     for module in (*HARMLESS, *SAME_AS):

@@ -2,24 +2,45 @@
 
 import argparse
 import os
+from typing import TYPE_CHECKING
 from urllib.parse import urlsplit
 
 from pinfold._cli.output import argument_parser, carry_out, print_json, rule_fields
 from pinfold._errors import Denial, printable
-from pinfold._facts import programs
+from pinfold._facts import answers, name_files, programs
 from pinfold._facts.file_grants import file_rules
 from pinfold._facts.links import resolve
 from pinfold._policy import DEFAULT_FILE, Policy, Rule, addresses, quote, select_policy
 from pinfold._policy.addresses import normal_name
 from pinfold._policy.capabilities import capabilities_of
+from pinfold._policy.decisions import Deny, Fact, Rules
+from pinfold._policy.decisions import file_operations as files
+from pinfold._policy.decisions import network_operations as network
 from pinfold._policy.decisions.files import Grant
 from pinfold._policy.language import call_table
 from pinfold._policy.language.syntax import suggest
 
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
+    from pinfold._policy.decisions import Operation
+
 # A denial, the rule that allows, or another reason to allow.
 Verdict = Denial | Rule | str
 
-_ACTIONS = ("read", "write", "connect", "listen", "env", "import", "call", "exec")
+# Each action on one path: its operation, and whether a symbolic link in last place is followed.
+_ON_A_PATH: "dict[str, tuple[Callable[[str], Operation], bool]]" = {
+    "read": (files.Open, True),
+    "list": (files.Open, True),
+    "write": (lambda path: files.Open(path, creates=True), True),
+    "metadata": (files.Change, True),
+    "mkdir": (files.MakeDirectory, False),
+    "mknod": (files.MakeNode, False),
+    "symlink": (files.MakeSymlink, False),
+    "remove": (files.Change, False),
+}
+_ON_TWO_PATHS: "dict[str, Callable[[str, str], Operation]]" = {"rename": files.Rename, "link": files.Link}
+_ACTIONS = (*_ON_A_PATH, *_ON_TWO_PATHS, "connect", "bind", "listen", "env", "import", "call", "exec")
 _SCHEME_PORTS = {"http": 80, "https": 443, "ws": 80, "wss": 443}
 
 
@@ -29,8 +50,9 @@ class _BadTarget(Exception):
 
 def main(arguments: list[str]) -> int:
     parser = argument_parser("explain", __doc__)
-    parser.add_argument("action", choices=_ACTIONS)
+    parser.add_argument("action", choices=_ACTIONS, metavar="ACTION", help=", ".join(_ACTIONS))
     parser.add_argument("target", metavar="TARGET", help="a path, [udp://]HOST:PORT, a URL, or a name")
+    parser.add_argument("new_path", metavar="NEW_PATH", nargs="?", help="for rename and link")
     parser.add_argument("--policy", metavar="FILE", help=f"default: ./{DEFAULT_FILE}, else the built-in policy")
     parser.add_argument("--address", help="what HOST resolves to; default: some public address. Nothing is looked up")
     parser.epilog = "--KEY=VALUE adds a policy rule."
@@ -38,6 +60,10 @@ def main(arguments: list[str]) -> int:
     options, extra = parser.parse_known_intermixed_args(arguments)
     if stray := [argument for argument in extra if not (argument.startswith("--") and "=" in argument)]:
         parser.error(f"unrecognized arguments: {' '.join(stray)}")
+    if options.action in _ON_TWO_PATHS and not options.new_path:
+        parser.error(f"{options.action} takes two paths: the old one and the new one")
+    if options.action not in _ON_TWO_PATHS and options.new_path is not None:
+        parser.error(f"unrecognized arguments: {options.new_path}")
     options.rules = [argument[2:] for argument in extra]
     try:
         return carry_out(_explain, options)
@@ -48,7 +74,7 @@ def main(arguments: list[str]) -> int:
 def _explain(options: argparse.Namespace) -> int:
     policy = select_policy(options.policy, options.rules)
     action, target = options.action, options.target
-    verdict = _judge(policy, action, target, options.address)
+    verdict = _judge(policy, action, target, options.new_path, options.address)
     if isinstance(verdict, Denial):
         details = {name: getattr(verdict, name) for name in ("reason", "suggestion", "rule", "origin")}
         text = f"denied: {verdict}"
@@ -59,13 +85,14 @@ def _explain(options: argparse.Namespace) -> int:
         text = printable(f"allowed: {action} '{target}': {reason}")
     allowed = not isinstance(verdict, Denial)
     if options.json:
-        print_json({"allowed": allowed, "action": action, "target": target, **details})
+        new_path = {"new_path": options.new_path} if options.new_path else {}
+        print_json({"allowed": allowed, "action": action, "target": target, **new_path, **details})
     else:
         print(text)
     return 0 if allowed else 1
 
 
-def _judge(policy: Policy, action: str, target: str, address: str | None) -> Verdict:
+def _judge(policy: Policy, action: str, target: str, new_path: str, address: str | None) -> Verdict:
     if not target:
         raise _BadTarget("TARGET is empty")
     if not capabilities_of(policy).confines:
@@ -76,13 +103,17 @@ def _judge(policy: Policy, action: str, target: str, address: str | None) -> Ver
         policy = policy.for_learning()
     verdict: Verdict | None
     match action:
-        case "read" | "write":
-            verdict = _file(policy, action, target)
-        case "connect" if target.startswith(("/", "./", "../")):
-            files = file_rules(policy)
-            verdict = files.deny_socket(resolve(target)) or _granted(files.grant_for(resolve(target)))
-        case "connect" | "listen":
-            verdict = _network(policy, "OUT" if action == "connect" else "IN", target, address)
+        case _ if action in _ON_A_PATH:
+            operation, follows = _ON_A_PATH[action]
+            verdict = _file(policy, operation, {_locate(target, follows): target})
+        case _ if action in _ON_TWO_PATHS:
+            old, new = _locate(target, follows=False), _locate(new_path, follows=False)
+            verdict = _file(policy, lambda _: _ON_TWO_PATHS[action](old, new), {old: target, new: new_path})
+        case "connect" | "bind" | "listen" if target.startswith(("/", "./", "../")):
+            operation = files.ConnectUnix if action == "connect" else files.BindUnix
+            verdict = _file(policy, operation, {_locate(target, follows=action == "connect"): target})
+        case "connect" | "bind" | "listen":
+            verdict = _network(policy, action, target, address)
         case "env":
             verdict = policy.deny_env(target) or next(iter(policy.env_rules(target)), None)
         case "import":
@@ -98,12 +129,35 @@ def _granted(grant: Grant | None) -> Verdict | None:
     return (grant.rule or f"always granted: {grant.purpose}") if grant else None
 
 
-def _file(policy: Policy, action: str, target: str) -> Verdict | None:
-    files = file_rules(policy)
-    path = resolve(os.path.expanduser(target))
-    deny = files.deny_write if action == "write" else files.deny_list if os.path.isdir(path) else files.deny_read
-    denial = deny(path)
-    return denial.with_target(target) if denial else _granted(files.grant_for(path))
+def _locate(spelling: str, follows: bool) -> str:
+    path = os.path.expanduser(spelling)
+    directory, name = os.path.split(path.rstrip("/"))
+    return resolve(path) if follows or name in ("", ".", "..") else f"{resolve(directory or '.').rstrip('/')}/{name}"
+
+
+def _fetch(fact: Fact, names: list[str]) -> object:
+    """The facts as they are before a run: it has no sockets yet, and `names` stand for whichever address is asked."""
+    match fact:
+        case network.NamesOf():
+            return names, []
+        case network.FormerNamesOf() | network.OwnListeners():
+            return []
+        case network.NameServers():
+            return name_files.name_servers()
+        case network.InHostsFile():
+            return name_files.is_in_hosts_file(fact.name)
+        case files.IsOwnSocket():
+            return False
+    return answers.about_files(fact)
+
+
+def _file(policy: Policy, operation: "Callable[[str], Operation]", spellings: dict[str, str]) -> Verdict | None:
+    """`spellings` has each resolved path as it was typed. The last is the one that is made, if any is."""
+    rules, path = Rules(policy, file_rules(policy)), [*spellings][-1]
+    answer = rules.settle(operation(path), lambda fact: _fetch(fact, []))
+    if isinstance(answer, Deny):
+        return answer.denial.with_target(spellings.get(answer.denial.target, answer.denial.target))
+    return _granted(rules.files.grant_for(path))
 
 
 def _call(policy: Policy, target: str) -> Verdict | None:
@@ -118,35 +172,44 @@ def _program(policy: Policy, target: str) -> Verdict | None:
     named = next((rule for rule in policy.rules_for("exec") if rule.value == target), None)
     if not found:
         return named or Denial("exec", target, "this host has no such program", f"exec={quote(target)}")
-    files = file_rules(policy)
-    path = resolve(found[0])
-    if denial := files.deny_exec(path):
+    rules, path = Rules(policy, file_rules(policy)), resolve(found[0])
+    if isinstance(answer := rules.settle(files.Execute(path), answers.about_files), Deny):
+        denial = answer.denial
         suggestion = denial.suggestion if "/" in target or denial.rule else f"exec={quote(target)}"
         return Denial("exec", target, denial.reason, suggestion, denial.rule, denial.origin)
     refusals = [policy.deny_call(name) for name in sorted(call_table.PROGRAM_STARTERS, reverse=True)]
     if policy.python_layer and all(refusals):
         return refusals[0]
-    rules = (grant.rule for grant in files.grants if grant.access == "exec" and grant.path == path)
-    return named or next(rules, None) or "a call that starts programs is granted, and no exec rule narrows it"
+    granting = (grant.rule for grant in rules.files.grants if grant.access == "exec" and grant.path == path)
+    return named or next(granting, None) or "a call that starts programs is granted, and no exec rule narrows it"
 
 
-def _network(policy: Policy, direction: str, target: str, address: str | None) -> Verdict | None:
+def _network(policy: Policy, action: str, target: str, address: str | None) -> Verdict | None:
     protocol, host, port = _endpoint(target)
     number = addresses.parse_address(address or host)
     name = normal_name(host)
     if (address and number is None) or (name is None and addresses.parse_address(host) is None):
         raise _BadTarget(f"'{address or host}' is not a host")
-    if name and name != "localhost" and (denial := policy.deny_lookup(name)):
+    rules, names = Rules(policy, file_rules(policy)), [name] if name else []
+    if name and isinstance(answer := rules.settle(network.LookUp(name), lambda fact: _fetch(fact, names)), Deny):
+        denial, direction = answer.denial, "OUT" if action == "connect" else "IN"
         suggestion = denial.suggestion and f"net=ALLOW|{protocol}|{name}|{port}|{direction}"
         return Denial(denial.action, name, denial.reason, suggestion, denial.rule, denial.origin)
     assumed = number is None
     if number is None:
         number = addresses.LOCALHOST[0][0] if name == "localhost" else _unremarkable_address(policy)
-    names = [name] if name else []
-    if denial := policy.network.deny(direction, protocol, addresses.format_address(number), port, names):
-        return denial.with_target(f"{host}:{port}") if assumed else denial
-    rule = policy.network.deciding_rule(direction, protocol, number, port, names)
-    return rule.rule if rule else None
+    numeric = addresses.format_address(number)
+    operation: Operation
+    if action == "connect":
+        operation = network.Connect(protocol, numeric, port)
+    elif action == "listen" and protocol == "tcp":
+        operation = network.Listen(numeric, port)
+    else:
+        operation = network.Bind(protocol, numeric, port)
+    answer = rules.settle(operation, lambda fact: _fetch(fact, names))
+    if isinstance(answer, Deny):
+        return answer.denial.with_target(f"{host}:{port}") if assumed else answer.denial
+    return answer.rule
 
 
 def _endpoint(target: str) -> tuple[str, str, int]:

@@ -1,7 +1,11 @@
 """Whose code is running in a frame: the program's, a library's or Pinfold's.
 
-`co_filename` is whatever `compile` was told and `__file__` can be assigned, so neither is believed alone. In doubt,
-code is the program's, which has the fewest exemptions.
+Imports and `eval` need a rule only when the program asks for them, and what Pinfold calls for itself needs none. The
+owner of a frame is found from where its file lies. But `co_filename` is whatever `compile` was told, and `__file__` can
+be assigned, so the frame's globals must also be those of the module that it claims to be. Code made from a string has
+no file, and belongs to whoever runs it. In doubt, code is the program's, which has the fewest exemptions.
+
+The guards' own frames stand between a call and its check. They only pass the call on, so `caller` skips them.
 """
 
 import os
@@ -20,6 +24,9 @@ RUNNERS = frozenset(
     "_pyrepl bdb cProfile code codeop doctest importlib _frozen_importlib pdb profile runpy timeit trace".split()
 )
 
+_IMPORT_SYSTEM = (
+    "_frozen_importlib_external importlib._bootstrap_external zipimport importlib.metadata importlib_metadata".split()
+)
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + "/"
 _GUARD_PACKAGES = tuple(f"{__package__}{name}" for name in ("", ".calls", ".files", ".imports", ".network"))
 _STANDARD_LIBRARY = os.path.dirname(os.__file__) + "/"
@@ -107,6 +114,13 @@ def _is_guard_code(code: "CodeType") -> bool:
 def caller() -> "FrameType | None":
     """The frame that made the call being judged. None if the interpreter itself did."""
     return outside_guards(sys._getframe(1))
+
+
+def is_import_system(frame: "FrameType | None") -> bool:
+    """Whether this code searches sys.path, for modules or for the entry points of packages."""
+    while frame and package_of(frame) == "zipfile":
+        frame = frame.f_back
+    return frame is not None and module_of(frame) in _IMPORT_SYSTEM
 
 
 def is_program(frame: "FrameType | None") -> bool:

@@ -1,5 +1,6 @@
 """Telling others what the guards saw: the supervisor's observers, and listeners in this process."""
 
+from pinfold._events import Event
 from pinfold._python import callers
 from pinfold._session import current
 
@@ -12,7 +13,7 @@ if TYPE_CHECKING:
 _MAX_REMEMBERED = 100_000
 
 _listeners: "list[Callable[[Denial], object]]" = []
-_learned: set[tuple[str, str, str]] = set()
+_learned: set[tuple[str, str, str, str]] = set()
 
 
 def listen(callback: "Callable[[Denial], object]") -> "Callable[[], None]":
@@ -25,22 +26,19 @@ def record(denial: "Denial", target: str = "") -> "Denial":
     """Report a denial, and return it for raising. `target` is the event's, where it differs from the denial's."""
     for callback in tuple(_listeners):
         callback(denial)
-    _report(denial.action, target or denial.target, denial, "")
+    report(Event(denial.action, target or denial.target, callers.who(), denial))
     return denial
 
 
-def learn(action: str, target: str, detail: str = "") -> None:
+def learn(action: str, target: str, detail: str = "", given: str = "") -> None:
     """Report an allowed access of a learning run, once."""
-    if (action, target, detail) not in _learned:
+    if (action, target, detail, given) not in _learned:
         if len(_learned) >= _MAX_REMEMBERED:
             _learned.clear()
-        _learned.add((action, target, detail))
-        _report(action, target, None, detail)
+        _learned.add((action, target, detail, given))
+        report(Event(action, target, callers.who(), None, detail, given=given))
 
 
-def _report(action: str, target: str, denial: "Denial | None", detail: str) -> None:
-    session = current()
-    if session and session.watched:
-        from pinfold._events import Event
-
-        session.report(Event(action, target, callers.who(), denial, detail))
+def report(event: Event) -> None:
+    if session := current():
+        session.report(event)

@@ -1,9 +1,15 @@
 """Replacing the few functions that raise no audit event, unnoticed and for good.
 
-A module is patched whenever the import system makes or runs it, so a reload or a second copy is patched again.
+`replace` puts a `Disguise` in the place of a function, in its module and in the module that re-exports it. The disguise
+calls our replacement, and has the original's name, signature, pickling and `repr`.
+
+A patch must also reach a module that is imported later, reloaded, or made a second time, and it must not depend on
+`sys.meta_path`, which programs edit. So `on_load` registers it by the module's name, and we stand in for the one
+function through which importlib creates and runs every module.
 """
 
 import sys
+from _thread import get_ident
 
 from pinfold._python.hook import hide_frames, on
 
@@ -33,6 +39,7 @@ _EXTERNAL = sys.modules["_frozen_importlib_external"]
 
 _patches: "dict[str, list[Callable[[ModuleType], object]]]" = {}
 _kept_for_exit: "dict[str, ModuleType]" = {}
+_keywords_by_thread: "dict[int, dict[str, object]]" = {}
 
 
 class Disguise:
@@ -89,6 +96,34 @@ def around(original: "Function", body: "Function") -> "Function":
             raise
 
     return replacement
+
+
+def noting_keywords(original: "Function", implied: "dict[str, object]") -> "Function":
+    """A replacement for a function whose audit event leaves out its keyword arguments. `keywords` then has them."""
+
+    def replacement(*args: object, **kwargs: object) -> object:
+        try:
+            if not (kwargs or implied or _keywords_by_thread):
+                return original(*args)
+            thread = get_ident()
+            outer = _keywords_by_thread.get(thread)  # A signal handler or a `__fspath__` may run inside another call.
+            _keywords_by_thread[thread] = kwargs | implied
+            try:
+                return original(*args, **kwargs)
+            finally:
+                if outer is None:
+                    del _keywords_by_thread[thread]
+                else:
+                    _keywords_by_thread[thread] = outer
+        except BaseException as error:
+            hide_frames(error)
+            raise
+
+    return replacement
+
+
+def keywords() -> "dict[str, object]":
+    return _keywords_by_thread.get(get_ident(), {})
 
 
 def replace(module: "ModuleType", name: str, make: "Callable[..., Function]", *details: object) -> None:

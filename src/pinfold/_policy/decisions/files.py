@@ -16,7 +16,7 @@ ANY_RUN_FOLDER = "/pinfold-*"
 
 
 def lineage(path: str) -> list[str]:
-    """The path and each folder above it, deepest first."""
+    """The path and each directory above it, deepest first."""
     found = []
     while len(path) > 1:
         found.append(path)
@@ -25,8 +25,8 @@ def lineage(path: str) -> list[str]:
     return found
 
 
-def is_within(path: str, folder: str) -> bool:
-    return path == folder or folder == "/" or path.startswith(folder + "/")
+def is_within(path: str, directory: str) -> bool:
+    return path == directory or directory == "/" or path.startswith(directory + "/")
 
 
 class Grant:
@@ -34,7 +34,7 @@ class Grant:
 
     `access` is "read", "write", "exec" or "list"; "list" alone covers one directory and nothing below it.
     `kind` is what stood there at the start: "directory", "file", "special" or "missing"; or "virtual" for /dev/shm,
-    which stands for a folder of the sandbox's own.
+    which stands for a directory of the sandbox's own.
     """
 
     __slots__ = ("access", "kind", "path", "purpose", "rule")
@@ -117,7 +117,7 @@ class FileRules:
             always = self._always.get(place)
             if always and always.access == "write":
                 return None
-            if reason := self.protected.get(place) or self._as_run_folder(place):
+            if reason := self.protected.get(place) or self._as_run_directory(place):
                 return Denial("write", path, f"always read-only: {reason}")
         denial = self._deny_hidden("write", path) or self._deny_unexposed("write", path, "expose-rw")
         if denial or self.learning:
@@ -134,14 +134,14 @@ class FileRules:
         return self.deny_write(path)
 
     def deny_mkdir(self, path: str) -> Denial | None:
-        """As `deny_write`, but the folders that lead to a writable path may be made too."""
+        """As `deny_write`, but the directories that lead to a writable path may be made too."""
         denial = self.deny_write(path)
         if denial and any(grant.access == "write" and is_within(grant.path, path) for grant in self.exposed.values()):
             return denial if any(is_within(path, place) for place in self.protected) else None
         return denial
 
     def deny_move(self, path: str) -> Denial | None:
-        """Moving a folder would carry what is read-only below it out from under its rule."""
+        """Moving a directory would carry what is read-only below it out from under its rule."""
         denial = self.deny_change(path)
         if denial:
             return denial
@@ -161,7 +161,7 @@ class FileRules:
         return None
 
     def deny_link(self, path: str) -> Denial | None:
-        """Making a symbolic link. No rule may name the link itself, so its folder is suggested."""
+        """Making a symbolic link. No rule may name the link itself, so its directory is suggested."""
         denial = self.deny_change(path)
         if denial and denial.suggestion:
             suggestion = self._suggest("expose-rw", path.rpartition("/")[0] or "/")
@@ -171,8 +171,8 @@ class FileRules:
     def deny_exec(self, path: str) -> Denial | None:
         if _deepest(self._programs, path) or self.learning:
             return self._deny_hidden("exec", path)
-        folder, _, name = path.rpartition("/")
-        plain = folder in ("/usr/bin", "/bin") and name.replace("-", "_").isidentifier()
+        directory, _, name = path.rpartition("/")
+        plain = directory in ("/usr/bin", "/bin") and name.replace("-", "_").isidentifier()
         suggestion = f"exec={name}" if plain else self._suggest("exec", path)
         return Denial("exec", path, "no exec rule names this program", suggestion)
 
@@ -184,11 +184,11 @@ class FileRules:
         reason = "a Unix socket needs expose-rw on its own path"
         return Denial("connect", path, reason, self._suggest("expose-rw", path))
 
-    def _as_run_folder(self, path: str) -> str | None:
-        """Those of other runs come and go, so `protected` has one entry for all in a folder."""
-        folder, _, suffix = path.rpartition("/pinfold-")
+    def _as_run_directory(self, path: str) -> str | None:
+        """Those of other runs come and go, so `protected` has one entry for all in a directory."""
+        directory, _, suffix = path.rpartition("/pinfold-")
         is_one = len(suffix) == 12 and not suffix.strip("0123456789abcdef")
-        return self.protected.get(folder + ANY_RUN_FOLDER) if is_one else None
+        return self.protected.get(directory + ANY_RUN_FOLDER) if is_one else None
 
     def _deny_unexposed(self, action: str, path: str, key: str) -> Denial | None:
         if self.learning or _deepest(self.exposed, path):
@@ -204,7 +204,7 @@ class FileRules:
 
     def _hidden_by(self, path: str) -> Rule | None:
         for root in lineage(path):
-            # While learning nothing is exposed yet, so the project folder stands in.
+            # While learning nothing is exposed yet, so the project directory stands in.
             if root in self.exposed or (self.learning and root in (self.directory, path)):
                 below = path[len(root) :].strip("/").split("/")
                 names = [root.rpartition("/")[2], *below]
@@ -216,7 +216,11 @@ class FileRules:
                                 return rule
                         continue
                     parts = [part for part in pattern.split("/") if part not in ("", ".")]
-                    if _leads(parts, below) or (pattern[0] == "/" and _leads(parts, path[1:].split("/"))):
+                    # As well as at each exposed path, a pattern starts where any other path of a policy does.
+                    start = "/" if pattern[0] == "/" else self.directory
+                    if _leads(parts, below) or (
+                        is_within(path, start) and _leads(parts, path[len(start) :].strip("/").split("/"))
+                    ):
                         return rule
         return None
 

@@ -8,9 +8,11 @@ import sys
 
 from pinfold._errors import Denial, RuleApiPermissionError, RuleFileNotFoundError, either
 from pinfold._os import python_command
+from pinfold._policy.decisions import Deny
+from pinfold._policy.decisions.file_operations import Execute
 from pinfold._python import denials, environment
-from pinfold._python.calls import call_rules
-from pinfold._python.files import locate, sees_all_files, text_of
+from pinfold._python.calls import guard
+from pinfold._python.files.locating import decide, locate, text_of
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -35,8 +37,8 @@ def posix_spawn(original: "Function", path: "Any", argv: "Any", env: "Any", /, *
 
 
 def posix_spawnp(original: "Function", path: "Any", argv: "Any", env: "Any", /, **options: object) -> object:
-    folders = [""] if "/" in text_of(path) else os.get_exec_path()
-    program = judge("os.posix_spawnp", [os.path.join(folder, text_of(path)) for folder in folders])
+    directories = [""] if "/" in text_of(path) else os.get_exec_path()
+    program = judge("os.posix_spawnp", [os.path.join(directory, text_of(path)) for directory in directories])
     return original(path, _arguments(program, argv), _variables(env), **options)
 
 
@@ -53,19 +55,28 @@ def fork_exec(
 ) -> object:
     program = judge("_posixsubprocess.fork_exec", [os.path.join(text_of(cwd or ""), text_of(path)) for path in paths])
     if env is not None:
-        variables = environment.complete(dict(entry.partition(b"=")[::2] for entry in env), call_rules.session())
+        variables = environment.complete(dict(entry.partition(b"=")[::2] for entry in env), guard.session())
         env = [name + b"=" + value for name, value in variables.items()]
     return original(_arguments(program, argv), paths, close, keep, cwd, env, *rest)
 
 
-def judge(call: str, candidates: "Sequence[Any]") -> str:
-    """Raise unless the call may start the first of these that exists. Returns that program, or "" if there is none."""
-    session, names = call_rules.session(), call_rules.chain(call)
+STAND_INS: "dict[str, Function]" = {
+    "execv": execv,
+    "execve": execve,
+    "fork_exec": fork_exec,
+    "posix_spawn": posix_spawn,
+    "posix_spawnp": posix_spawnp,
+}
+
+
+def judge(function: str, candidates: "Sequence[Any]") -> str:
+    """Raise unless the function may start the first of these that exists. Returns that program, or ""."""
+    session, names = guard.session(), guard.chain(function)
     policy, paths = session.policy, [path for path in map(locate, candidates) if path]
     found = [path for path in paths if os.access(path, os.X_OK) and os.path.isfile(path)]
     if session.kernel:  # The search goes on past a program that the kernel refuses.
-        found.sort(key=lambda path: session.files.deny_exec(path) is not None)
-    refusal = call_rules.deny(policy, names)
+        found.sort(key=lambda path: _denial_of(path) is not None)
+    refusal = guard.deny(policy, names)
     name = (
         os.path.basename(str(candidates[0]) if isinstance(candidates[0], int) else text_of(candidates[0]))
         if paths
@@ -75,27 +86,32 @@ def judge(call: str, candidates: "Sequence[Any]") -> str:
     if refusal and (refusal.rule or name == "sh" or not paths):
         raise RuleApiPermissionError(denials.record(refusal))
     if found:
-        denial = session.files.deny_exec(found[0]) or refusal
+        denial = _denial_of(found[0]) or refusal
         if denial:
             raise RuleApiPermissionError(denials.record(_through(denial, names[-1]), found[0]))
-        call_rules.learn(policy, names)
+        guard.learn(policy, names)
         if policy.learning:
             denials.learn("exec", found[0])
         return found[0]
     is_named = any(os.path.basename(rule.value) == name for rule in policy.rules_for("exec"))
-    if refusal or not (is_named or policy.allows_system_programs or sees_all_files(session)):
+    if refusal or not (is_named or policy.allows_system_programs or all(map(session.rules.shows, paths))):
         # Whether it is missing or only out of sight, code that probes for a program expects FileNotFoundError.
-        denial = session.files.deny_exec(f"/usr/bin/{name}" if len(paths) > 1 else paths[0]) or refusal
+        denial = _denial_of(f"/usr/bin/{name}" if len(paths) > 1 else paths[0]) or refusal
         if denial:
             denial = _through(denial.with_target(name if len(paths) > 1 else paths[0]), names[-1])
             raise either(RuleApiPermissionError, RuleFileNotFoundError)(denials.record(denial))
     return ""
 
 
-def _through(denial: Denial, call: str) -> Denial:
+def _denial_of(program: str) -> Denial | None:
+    answer = decide(guard.session().rules, Execute(program))
+    return answer.denial if isinstance(answer, Deny) else None
+
+
+def _through(denial: Denial, function: str) -> Denial:
     if denial.action != "exec" or denial.rule:
         return denial
-    return Denial("exec", denial.target, f"{denial.reason}, which {call} would start", denial.suggestion)
+    return Denial("exec", denial.target, f"{denial.reason}, which {function} would start", denial.suggestion)
 
 
 def _arguments(program: str, argv: "Any") -> object:
@@ -104,11 +120,11 @@ def _arguments(program: str, argv: "Any") -> object:
     if not is_python or not isinstance(argv, list | tuple) or not argv:
         return argv
     words = [text_of(word) for word in argv[1:]]
-    return [argv[0], *python_command.command(words, call_rules.session().directory, same_input=False)]
+    return [argv[0], *python_command.command(words, guard.session().directory, same_input=False)]
 
 
 def _variables(env: "Any") -> object:
     if not hasattr(env, "keys"):
         return env  # None inherits the C environment, which keeps our variables. Anything else is about to be refused.
     variables = {os.fsencode(name): os.fsencode(value) for name, value in zip(env.keys(), env.values(), strict=False)}
-    return environment.complete(variables, call_rules.session())
+    return environment.complete(variables, guard.session())

@@ -14,12 +14,12 @@ if TYPE_CHECKING:
 _HERE = os.path.dirname(os.path.abspath(__file__))
 
 
-def _enter(folder: "str | None") -> None:
+def _enter(directory: "str | None") -> None:
     """Join the session and install the guards, or end the process: `site` would print an error and carry on."""
     try:
         if sys.hexversion < 0x030B0000:
             raise RuntimeError("Python 3.11 or later is needed")
-        if not folder:
+        if not directory:
             raise RuntimeError("PINFOLD_SESSION is not set")
         collecting = gc.isenabled()
         gc.disable()  # All that is made here is kept, so a collection would only take time.
@@ -30,9 +30,9 @@ def _enter(folder: "str | None") -> None:
 
         from pinfold._session import join
 
-        session = join(folder)
+        session = join(directory)
         if session.policy.python_layer and session.provider.confines:
-            from pinfold._python.startup import install
+            from pinfold._python.traps import install
 
             install(session)
         if collecting:
@@ -57,20 +57,23 @@ def _hide_variables() -> None:
 
 
 def _load_package() -> None:
-    """Import the Pinfold that this file belongs to. The folder above it may be unlistable, or not on sys.path."""
+    """Import the Pinfold that this file belongs to. The directory above it may be unlistable, or not on sys.path."""
     if "pinfold" not in sys.modules:
         file = os.path.join(os.path.dirname(os.path.dirname(os.path.dirname(_HERE))), "__init__.py")
         spec = sys.modules["_frozen_importlib_external"].spec_from_file_location("pinfold", file)
         sys.modules["_frozen_importlib"]._load(spec)
 
 
-def prepare_imitation(folder: str) -> "Callable[[list[str]], None]":
+def prepare_run_main(directory: str) -> "Callable[[list[str]], None]":
     """The entry for `python_command`, where the interpreter's options keep this file from being imported."""
     _load_package()
     from pinfold._python.startup.run_main import run
 
-    _enter(folder)
+    _enter(directory)
     return run
+
+
+prepare_imitation = prepare_run_main  # Until `python_command` uses the new name.
 
 
 if __name__ == "sitecustomize":

@@ -1,4 +1,9 @@
-"""Deciding a sensitive call from the stack: a grant covers what the function calls for itself."""
+"""Decides a sensitive call from the stack: a grant covers what the function calls for itself.
+
+A trap sees only the lowest function, such as `fork_exec`, but a policy names what the program called, such as
+`subprocess.run`. So the guard walks outwards through the library's frames, and collects each function that the table of
+sensitive calls lists. That is the chain. It ends at the program's own code, so a grant never covers a callback.
+"""
 
 from pinfold._errors import RuleApiPermissionError
 from pinfold._policy.language import call_table

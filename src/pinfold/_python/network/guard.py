@@ -1,18 +1,30 @@
-"""Deciding what a socket may do: connect, send, bind and listen, over IP and by path."""
+"""Describes each socket operation to the policy, and acts on the answer: connect, send, bind and listen.
+
+A decision may need facts that only the supervisor knows for certain, such as which sockets the sandbox's other
+processes hold. With a kernel behind it, this guard answers in the program's favour where it is in doubt, and explains
+afterwards if the supervisor refuses. Alone, it goes by what this process has done and looked up.
+"""
 
 import _socket
 import os
+import sys
 
 from pinfold._errors import Denial, RulePermissionError, RuleSocketConnectionRefusedError
+from pinfold._facts import name_files
+from pinfold._policy.decisions import Allow, Deny
+from pinfold._policy.decisions import network_operations as operations
+from pinfold._policy.decisions.file_operations import BindUnix, ConnectUnix, IsOwnSocket
 from pinfold._policy.decisions.files import is_within
 from pinfold._python import denials
-from pinfold._python.files import exists, locate, sees_all_files, text_of
+from pinfold._python.files import locating
 from pinfold._python.network.lookups import Lookups, host_text, is_numeric, numeric_hosts
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Callable
     from typing import Any
 
+    from pinfold._policy.decisions import Fact, Operation
     from pinfold._session import Session
 
     Endpoint = tuple[str, str, int]  # Protocol, numeric address, port.
@@ -30,10 +42,20 @@ class NetworkGuard:
     def __init__(self, session: "Session") -> None:
         self.session = session
         self.policy = session.policy
-        self.lookups = Lookups(session.policy)
+        self.lookups = Lookups(session)
         self.reachable: set[Endpoint] = set()  # Only with a supervisor, which refuses what has ceased to be.
         self.chosen_ports: set[int] = set()  # Those that the program named in a bind.
         self.listeners: dict[Endpoint, tuple[int, int]] = {}  # With descriptor and inode, to notice a close.
+        self.handlers: dict[str, Callable[[tuple[Any, ...]], None]] = {
+            "__new__": self.on_new,
+            "bind": self.on_bind,
+            "connect": self.on_connect,
+            "getaddrinfo": self.on_lookup,
+            "gethostbyaddr": self.on_reverse_lookup,
+            "gethostbyname": self.on_lookup,
+            "sendmsg": self.on_send,
+            "sendto": self.on_send,
+        }
 
     # Audit events
 
@@ -57,36 +79,36 @@ class NetworkGuard:
     def on_reverse_lookup(self, arguments: "tuple[Any, ...]") -> None:
         self.lookups.refuse(self.lookups.deny_reverse(host_text(arguments[0])))
 
-    def on_connect(self, arguments: "tuple[Any, ...]") -> None:
+    def on_connect(self, arguments: "tuple[Any, ...]", sends: bool = False) -> None:
         sock, address = arguments
         if type(address) is tuple and len(address) > 1 and type(address[0]) is str and type(address[1]) is int:
             if (_PROTOCOLS.get(_type_of(sock)), address[0], address[1]) in self.reachable:
                 return
         if _family_of(sock) == _socket.AF_UNIX:
-            # Only the supervisor knows the sockets that the sandbox's other processes have made.
-            if not self.session.kernel or self.session.files.deny_write(self._socket_path("connect", address)):
-                self.check_path(sock, address)
+            path = _socket_path(address)
+            # Another process of the sandbox may have made any socket that this one could make.
+            if not (self.session.kernel and isinstance(self._decide(BindUnix(path)), Allow)):
+                self._require_unix_peer(path)
         elif (endpoint := self._endpoint(sock, address)) and endpoint not in self.reachable:
-            denial = self._deny("OUT", endpoint)
-            if not denial and self.session.kernel and len(self.reachable) < _MAX_REMEMBERED:
+            answer = self._decide(operations.Connect(*endpoint, sends=sends or endpoint[0] != "udp"))
+            if isinstance(answer, Deny):
+                denial = answer.denial if answer.fails_anyway else denials.record(answer.denial, _target(endpoint))
+                raise RuleSocketConnectionRefusedError(denial)
+            if self.session.kernel and not answer.is_own and len(self.reachable) < _MAX_REMEMBERED:
                 self.reachable.add(endpoint)
-            if denial and (denial.rule or not self._is_own(endpoint)):
-                raise RuleSocketConnectionRefusedError(denials.record(denial, _target(endpoint)))
 
     def on_send(self, arguments: "tuple[Any, ...]") -> None:
         if arguments[1] is not None:
-            self.on_connect(arguments)
+            self.on_connect(arguments, sends=True)
             if self.policy.learning:
                 self.learn_connection(*arguments)
 
     def on_bind(self, arguments: "tuple[Any, ...]") -> None:
         sock, address = arguments
         if _family_of(sock) == _socket.AF_UNIX:
-            path = self._socket_path("listen", address)
-            if denial := self.session.files.deny_write(path):
-                raise RulePermissionError(denials.record(denial))
-        elif (endpoint := self._endpoint(sock, address)) and not _is_free(endpoint):
-            self._check_incoming(endpoint)
+            self._require_serving(BindUnix(_socket_path(address)))
+        elif endpoint := self._endpoint(sock, address):
+            self._require_serving(operations.Bind(*endpoint), _target(endpoint))
 
     # Around the methods of a socket
 
@@ -104,14 +126,14 @@ class NetworkGuard:
 
     def bound(self, sock: "Any", address: object) -> None:
         if _family_of(sock) == _socket.AF_UNIX:
-            path = self._socket_path("listen", address)
+            path = _socket_path(address)
             self.listeners["unix", path, 0] = _identity(sock)
             if self.policy.learning and not self.session.files.is_always_granted(path, write=True):
                 denials.learn("write", path, "create")
         elif endpoint := self._endpoint(sock, address):
             if endpoint[2]:
                 self.chosen_ports.add(endpoint[2])
-            if not _is_free(endpoint):
+            if operations.Bind(*endpoint).serves:
                 self._learn("listen", endpoint)
                 if endpoint[0] == "udp":
                     self.listening(sock)
@@ -121,8 +143,11 @@ class NetworkGuard:
         if _family_of(sock) in _IP and (endpoint := self._endpoint(sock, sock.getsockname())):
             protocol, address, port = endpoint
             # It may also have been named in another process, which passed the socket on.
-            if port not in self.chosen_ports and (self.policy.learning or not port or self._deny("IN", endpoint)):
-                self._check_incoming((protocol, address, 0))
+            may_be_named = port and not self.policy.learning
+            if port not in self.chosen_ports and not (
+                may_be_named and isinstance(self._decide(operations.Listen(address, port)), Allow)
+            ):
+                self._require_serving(operations.Listen(address, 0), _target((protocol, address, 0)))
                 self._learn("listen", (protocol, address, 0))
 
     def listening(self, sock: "Any") -> None:
@@ -133,14 +158,18 @@ class NetworkGuard:
         if type(host) is not str or host not in numeric_hosts:
             self.lookups.remember(host, answer)
 
+    def explain_refused_connection(self, sock: "Any", address: object) -> None:
+        if _family_of(sock) == _socket.AF_UNIX:
+            self._require_unix_peer(_socket_path(address))
+
     def learn_connection(self, sock: "Any", address: object) -> None:
         if _family_of(sock) == _socket.AF_UNIX:
-            if not self._is_own(("unix", path := self._socket_path("connect", address), 0)):
+            if _needs_rule(self._decide(ConnectUnix(path := _socket_path(address)))):
                 denials.learn("socket", path)
-        elif (endpoint := self._endpoint(sock, address)) and not self._is_own(endpoint):
+        elif (endpoint := self._endpoint(sock, address)) and _needs_rule(self._decide(operations.Connect(*endpoint))):
             self._learn("connect", endpoint)
 
-    # Decisions
+    # Asking, and fetching facts
 
     def _endpoint(self, sock: "Any", address: "Any") -> "Endpoint | None":
         family = _family_of(sock)
@@ -150,49 +179,42 @@ class NetworkGuard:
         protocol = _PROTOCOLS.get(_type_of(sock), "raw")
         return protocol, "255.255.255.255" if host == "<broadcast>" else host, address[1].__index__()
 
-    def _deny(self, direction: str, endpoint: "Endpoint") -> Denial | None:
-        protocol, address, port = endpoint
-        decide = self.policy.deny_connect if direction == "OUT" else self.policy.deny_listen
-        forbidden = self.policy.host_names(protocol, port, direction, "DENY")
-        # The supervisor would refuse our lookup of a forbidden name. It keeps track of those addresses itself.
-        self.lookups.refresh(name for name in forbidden if not (self.session.kernel and self.lookups.deny(name)))
-        denial = decide(protocol, address, port, self.lookups.names_for(address))
-        if denial and not denial.rule and (granted := self.policy.host_names(protocol, port, direction, "ALLOW")):
-            self.lookups.refresh(granted)
-            denial = decide(protocol, address, port, self.lookups.names_for(address))
-        return denial
+    def _require_serving(self, operation: "Operation", target: str = "") -> None:
+        if isinstance(answer := self._decide(operation), Deny):
+            raise RulePermissionError(denials.record(answer.denial, target))
 
-    def _check_incoming(self, endpoint: "Endpoint") -> None:
-        if denial := self._deny("IN", endpoint):
-            raise RulePermissionError(denials.record(denial, _target(endpoint)))
+    def _require_unix_peer(self, path: str) -> None:
+        answer = self._decide(ConnectUnix(path))
+        if isinstance(answer, Deny) and answer.fails_anyway:
+            raise FileNotFoundError(answer.errno, os.strerror(answer.errno)) from None
+        if isinstance(answer, Deny):
+            raise RuleSocketConnectionRefusedError(denials.record(answer.denial)) from None
 
-    def check_path(self, sock: "Any", address: object) -> None:
-        if _family_of(sock) != _socket.AF_UNIX:
-            return
-        path = self._socket_path("connect", address)
-        denial = self.session.files.deny_socket(path)
-        if denial and not self._is_own(("unix", path, 0)) and (exists(path) or not sees_all_files(self.session)):
-            raise RuleSocketConnectionRefusedError(denials.record(denial)) from None
+    def _decide(self, operation: "Operation") -> Allow | Deny:
+        return self.session.rules.settle(operation, self._fetch)
 
-    def _socket_path(self, action: str, address: "Any") -> str:
-        name = text_of(address if isinstance(address, str) else bytes(address))
-        if not name or name[0] == "\0":
-            denial = denials.record(Denial(action, f"@{name[1:]}", "no rule can allow an abstract Unix socket"))
-            raise (RulePermissionError if action == "listen" else RuleSocketConnectionRefusedError)(denial)
-        return locate(name.partition("\0")[0])
+    def _fetch(self, fact: "Fact") -> object:
+        if isinstance(fact, operations.NamesOf):
+            unanswered = self.lookups.refresh(fact.look_up, fact.afresh)
+            return self.lookups.names_for(fact.address), unanswered
+        if isinstance(fact, operations.FormerNamesOf):
+            listed = [] if sys.is_finalizing() else name_files.hosts_file_names(fact.address)  # `open` is gone by then.
+            return self.lookups.former_names_for(fact.address) + listed
+        if isinstance(fact, operations.NameServers):
+            return name_files.name_servers()
+        if isinstance(fact, operations.OwnListeners):
+            hosts = self._own_listeners(fact.protocol, fact.port)
+            return [(host, host == "::" or ":" not in host) for host in hosts]
+        if isinstance(fact, IsOwnSocket):
+            is_private = is_within(fact.path, locating.locate(self.session.temp))
+            return is_private or fact.path in self._own_listeners("unix", 0)
+        return locating.fetch(self.session.rules, fact)
 
-    def _is_own(self, endpoint: "Endpoint") -> bool:
-        """Whether a process of this sandbox listens there."""
-        protocol, address, port = endpoint
-        if protocol == "unix" and is_within(address, locate(self.session.temp)):
-            return True
-        places = {endpoint}
-        if address.startswith("127.") or address in ("::1", "0.0.0.0", "::"):
-            places |= {(protocol, host, port) for host in _ANY.values()}
-            places.add((protocol, {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(address, address), port))
-        if any(_is_open(*self.listeners[place]) for place in places if place in self.listeners):
-            return True
-        return not places.isdisjoint(self.session.own_listeners())
+    def _own_listeners(self, protocol: str, port: int) -> list[str]:
+        """The addresses on which a process of this sandbox serves the port."""
+        endpoints = self.session.own_listeners()
+        endpoints.update(place for place, held in self.listeners.copy().items() if place[2] == port and _is_open(*held))
+        return [endpoint[1] for endpoint in endpoints if (endpoint[0], endpoint[2]) == (protocol, port)]
 
     def _learn(self, action: str, endpoint: "Endpoint") -> None:
         if self.policy.learning:
@@ -203,10 +225,14 @@ def _target(endpoint: "Endpoint") -> str:
     return "|".join(map(str, endpoint))
 
 
-def _is_free(endpoint: "Endpoint") -> bool:
-    """Clients bind too. A TCP server is caught at its listen; a UDP client's bind is what sending would do anyway."""
-    protocol, address, port = endpoint
-    return port == 0 and (protocol == "tcp" or address in _ANY.values())
+def _needs_rule(answer: Allow | Deny) -> bool:
+    return isinstance(answer, Allow) and not answer.is_own
+
+
+def _socket_path(address: "Any") -> str:
+    """An abstract name keeps its leading zero byte. An empty one asks the kernel for an abstract name."""
+    name = locating.text_of(address if isinstance(address, str) else bytes(address)) or "\0"
+    return name if name[0] == "\0" else locating.locate(name.partition("\0")[0])
 
 
 def _identity(sock: "Any") -> tuple[int, int]:

@@ -1,6 +1,9 @@
 """The program's own `eval`, `exec` and `compile`: refused, guarded by the eval layer, or left alone.
 
-An audit hook can refuse but not rewrite, so the three builtins are replaced. The eval layer loads on first use.
+An audit hook can refuse but not rewrite, so the three builtins are replaced. A library's use of them is passed on to
+the real builtin, with the namespaces and the future flags that it would have taken from the library's frame. The
+program's use goes to the eval layer if the policy has an eval key, and needs a `python-api` rule otherwise. The other
+ways to make or run a code object raise audit events, and are refused there. The eval layer loads on first use.
 """
 
 import builtins
@@ -58,7 +61,7 @@ def install(session: "Session") -> None:
         if policy.learning and not left_alone(name):
             denials.learn("call", f"builtins.{name}")
 
-    def call(real: "Any", /, *args: "Any", **kwargs: "Any") -> "Any":
+    def run_builtin(real: "Any", /, *args: "Any", **kwargs: "Any") -> "Any":
         name, frame = real.__name__, callers.caller()
         if name == "compile":
             flags = args[3] if len(args) > 3 else kwargs.get("flags", 0)
@@ -93,7 +96,7 @@ def install(session: "Session") -> None:
 
     def patch(module: "ModuleType") -> None:
         for name in _REAL:
-            wrapping.replace(module, name, wrapping.around, call)
+            wrapping.replace(module, name, wrapping.around, run_builtin)
 
     wrapping.on_load("pinfold._eval.reports", _attach)
     if all(map(left_alone, _REAL)):
