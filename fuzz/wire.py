@@ -27,16 +27,15 @@ import pydantic
 
 with atheris.instrument_imports(include=["pinfold"]):
     from pinfold._errors import Denial, RulePermissionError, SandBoxProtocolError, sandbox_denials
-    from pinfold._workers.host import interpreter, logs, processes
+    from pinfold._workers.host import logs, results
     from pinfold._workers.host.channel import Message
-    from pinfold._workers.wire import (
-        failures,
-        format,
-        frames,  # noqa: F401
-        protocol,
-    )
+    from pinfold._workers.host.interpreter import interpreter
+    from pinfold._workers.wire import dataframes, format  # noqa: F401
     from pinfold._workers.wire.decode import decode
     from pinfold._workers.wire.encode import encode
+    from pinfold._workers.wire.error_description import describe
+    from pinfold._workers.wire.error_rebuilding import rebuild
+    from pinfold._workers.wire.protocol import Answer
 
 
 class Colour(enum.Enum):
@@ -96,34 +95,34 @@ RUN = 99  # Not a kind of the protocol: the result of an Interpreter's run.
 SEEDS = [
     b"".join(encode(kind, value, records=True))
     for kind, value in [
-        *((protocol.RESULT, value) for value in RESULTS),
-        *((protocol.ERROR, failures.describe(error)) for error in ERRORS),
-        (protocol.LOG, ("a.b", 30, "f.py", 1, "f", "text", "", {"extra": 1})),
-        (RUN, (1, failures.describe(KeyError(1)), [DENIAL.to_data()], [b"\x89PNG\r\n\x1a\n"])),
+        *((Answer.RESULT, value) for value in RESULTS),
+        *((Answer.ERROR, describe(error)) for error in ERRORS),
+        (Answer.LOG, ("a.b", 30, "f.py", 1, "f", "text", "", {"extra": 1})),
+        (RUN, (1, describe(KeyError(1)), [DENIAL.to_data()], [b"\x89PNG\r\n\x1a\n"])),
     ]
 ]
 
 
 def receive(kind, payload, body_size):
     message = Message(kind, *decode(memoryview(payload), body_size), len(payload))
-    if kind == protocol.LOG:
+    if kind == Answer.LOG:
         logs.replay(message.value)
-    elif kind == protocol.ERROR:
-        error = failures.rebuild(message.value)
+    elif kind == Answer.ERROR:
+        error = rebuild(message.value)
         assert isinstance(error, Exception)
         traceback.format_exception(error)
         sandbox_denials(error)
     elif kind == RUN:
-        interpreter._read_result(message._replace(kind=protocol.RESULT))
+        interpreter._read_result(message._replace(kind=Answer.RESULT))
     else:
-        processes.value_of(message, annotated)
+        results.value_of(message, annotated)
 
 
 def test_one_input(data):
     if not data:
         return
     if data[0] >= 240:
-        kind, payload, body_size = protocol.RESULT, bytearray(data[1:]), len(data) - 1
+        kind, payload, body_size = Answer.RESULT, bytearray(data[1:]), len(data) - 1
     else:
         seed = SEEDS[data[0] % len(SEEDS)]
         kind, body_size, size = format.HEADER.unpack_from(seed)

@@ -21,6 +21,6 @@ def test_an_example(project, example):
 
 def test_the_cited_tests_exist():
     cited = set(re.findall(r"`(test_\w+)`", PAGE))
-    defined = {name for file in HERE.glob("*.py") for name in re.findall(r"^def (test_\w+)", file.read_text(), re.M)}
+    defined = {name for file in HERE.rglob("*.py") for name in re.findall(r"^def (test_\w+)", file.read_text(), re.M)}
     assert cited
     assert cited <= defined

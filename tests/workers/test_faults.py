@@ -19,9 +19,10 @@ import pytest
 import pinfold
 from pinfold import Policy, SandBoxCrashError, SandBoxProtocolError, SandBoxTimeoutError, sandbox, sandboxes
 from pinfold._workers.host import channel
-from pinfold._workers.wire import failures, protocol
 from pinfold._workers.wire.encode import encode
+from pinfold._workers.wire.error_rebuilding import rebuild
 from pinfold._workers.wire.format import HEADER, MAX_SIZE
+from pinfold._workers.wire.protocol import Answer
 from support.project import eventually
 
 pytestmark = pytest.mark.kernel
@@ -88,8 +89,8 @@ FAULTS = {
     "garbage": (lambda: send_raw(b"\xff" * 100), SandBoxProtocolError, "invalid message"),
     "a pickle": (lambda: send_raw(HEADER.pack(0, 12, 12) + b"cos\nabort\n)R"), SandBoxProtocolError, "invalid"),
     "an unknown kind": (lambda: send_raw(message(99, None)), SandBoxProtocolError, "unknown kind"),
-    "a call of a tool": (lambda: send_raw(message(protocol.TOOL, None)), SandBoxProtocolError, "unknown kind"),
-    "a bad record": (lambda: send_raw(message(protocol.LOG, 1)), SandBoxProtocolError, "invalid log record"),
+    "a call of a tool": (lambda: send_raw(message(Answer.CALLBACK, None)), SandBoxProtocolError, "unknown kind"),
+    "a bad record": (lambda: send_raw(message(Answer.LOG, 1)), SandBoxProtocolError, "invalid log record"),
     "half a frame": (lambda: send_raw(message(0, "x" * 99)[:50]), SandBoxTimeoutError, "more than"),
     "half a frame, then death": (lambda: send_raw(message(0, "x" * 99)[:50], os.abort), SandBoxCrashError, "SIGABRT"),
 }
@@ -132,7 +133,7 @@ def test_half_a_frame_ends_even_without_a_timeout_and_its_claim_is_not_allocated
 
 def test_a_worker_that_does_not_read_cannot_block_the_caller(scope):
     assert call_briefly(abs, 1) == 1
-    assert call(send_raw, message(protocol.RESULT, "early")) == "early"
+    assert call(send_raw, message(Answer.RESULT, "early")) == "early"
     with pytest.raises(SandBoxTimeoutError):
         call_briefly(len, bytes(10_000_000))
 
@@ -150,7 +151,7 @@ class Armed(Exception):
 
 def forged(module, name, **more):
     lineage = [(module, name), ("builtins", "Exception")]
-    return failures.rebuild({"lineage": lineage, "message": "m", "is_whole": True, **more})
+    return rebuild({"lineage": lineage, "message": "m", "is_whole": True, **more})
 
 
 def test_a_forged_exception_imports_and_calls_nothing(tmp_path):
@@ -165,7 +166,7 @@ def test_a_forged_exception_imports_and_calls_nothing(tmp_path):
     bounds = {"encoding": "a", "object": b"x", "start": -(10**9), "end": 1, "reason": "r"}
     assert type(forged("builtins", "UnicodeDecodeError", attributes=bounds)) is not UnicodeDecodeError
     for description in (None, {}, {"lineage": [], "message": ""}, {"lineage": [("a", "b")], "message": 1}):
-        assert isinstance(failures.rebuild(description), SandBoxProtocolError)
+        assert isinstance(rebuild(description), SandBoxProtocolError)
 
 
 def is_locked(path):
@@ -179,23 +180,23 @@ def is_locked(path):
     return False
 
 
-def escape(path, stop_template):
+def escape(path, stop_server):
     """Leave a process in a session of its own, which holds a lock for as long as it lives."""
     import fcntl
 
     fcntl.flock(os.open(path, os.O_CREAT | os.O_RDWR), fcntl.LOCK_EX)
-    if stop_template:
+    if stop_server:
         os.kill(os.getppid(), signal.SIGSTOP)
     if not os.fork():
         os.setsid()
     time.sleep(60)
 
 
-@pytest.mark.parametrize("stop_template", [False, True])
-def test_nothing_of_a_late_call_runs_on_even_if_the_template_disobeys(tmp_path, provider, stop_template):
+@pytest.mark.parametrize("stop_server", [False, True])
+def test_nothing_of_a_late_call_runs_on_even_if_the_fork_server_disobeys(tmp_path, provider, stop_server):
     with sandboxes(None, POLICY, expose_rw=tmp_path, os_sandbox=provider):
         with pytest.raises(SandBoxTimeoutError):
-            call_briefly(escape, tmp_path / "lock", stop_template)
+            call_briefly(escape, tmp_path / "lock", stop_server)
         assert not is_locked(tmp_path / "lock")
         assert call(abs, -1) == 1
 
@@ -279,11 +280,11 @@ def descendants(pid):
 
 
 @pytest.mark.parametrize("kind", ["sandbox", "Executor", "Interpreter"])
-def test_killing_the_template_or_a_worker_at_random_moments(kind, monkeypatch):
-    from pinfold._workers.host import processes
+def test_killing_the_fork_server_or_a_worker_at_random_moments(kind, monkeypatch):
+    from pinfold._workers.host import worker_sandbox
 
     chance, launchers, stop = random.Random(kind), [], threading.Event()
-    start = processes.Sandbox
+    start = worker_sandbox.Sandbox
 
     def record(*args, **kwargs):
         box = start(*args, **kwargs)
@@ -298,7 +299,7 @@ def test_killing_the_template_or_a_worker_at_random_moments(kind, monkeypatch):
                     os.kill(chance.choice(victims), signal.SIGKILL)
         stop.set()
 
-    monkeypatch.setattr(processes, "Sandbox", record)
+    monkeypatch.setattr(worker_sandbox, "Sandbox", record)
     with contextlib.ExitStack() as stack:
         if kind == "sandbox":
             stack.enter_context(sandboxes(None, POLICY))

@@ -13,12 +13,14 @@ import pandas as pd
 import pydantic
 import pytest
 
-from pinfold import ConfigSyntaxError, Executor, Interpreter, Policy, SandBoxProtocolError
-from pinfold._workers.host import channel, interpreter
-from pinfold._workers.wire import failures, format, protocol, records
-from pinfold._workers.wire.decode import decode, decode_header
+from pinfold import ConfigSyntaxError, Executor, Policy, SandBoxProtocolError
+from pinfold._workers.host import channel, deadlines, records
+from pinfold._workers.wire import format
+from pinfold._workers.wire.decode import decode
 from pinfold._workers.wire.encode import encode
+from pinfold._workers.wire.error_rebuilding import rebuild
 from pinfold._workers.wire.format import Unsendable
+from pinfold._workers.wire.framing import read_header
 from pinfold._workers.wire.tables import Tables
 
 TOKEN = "hunter2"
@@ -26,14 +28,14 @@ TOKEN = "hunter2"
 
 def cross(value):
     message = bytearray().join(encode(0, value, records=True))
-    _, body_size, _ = decode_header(message[: format.HEADER.size])
+    _, body_size, _ = read_header(message[: format.HEADER.size])
     return decode(memoryview(message)[format.HEADER.size :], body_size)[0]
 
 
 def forged(cls, name=None, **more):
     lineage = [(cls.__module__, cls.__qualname__), ("builtins", "Exception")]
     lineage = [("elsewhere", name), *lineage] if name else lineage
-    return failures.rebuild({"lineage": lineage, "message": "m", "is_whole": True, **more})
+    return rebuild({"lineage": lineage, "message": "m", "is_whole": True, **more})
 
 
 class Templated(Exception):
@@ -79,8 +81,6 @@ def test_a_short_description_does_not_unfold(kind):
         for part in ({"denied": long}, {"denials": [long]}, {"attributes": {"__notes__": long}}):
             assert isinstance(forged(KeyError, **part), SandBoxProtocolError)
         assert kind == "text" or str(forged(ConfigSyntaxError, attributes={"errors": long})) == "m"
-        with pytest.raises(SandBoxProtocolError):
-            interpreter._read_result(channel.Message(protocol.RESULT, (None, None, [long], []), False, 0))
         assert tracemalloc.get_traced_memory()[1] < 2_000_000
     finally:
         tracemalloc.stop()
@@ -109,11 +109,11 @@ def test_decoding_ends_at_the_calls_deadline(monkeypatch):
     with theirs:
         end, message = channel.Channel(ours), b"".join(encode(0, [np.int8(1)] * 1500))
         theirs.sendall(2 * message)
-        assert len(end.receive(channel.deadline(None)).value) == 1500
+        assert len(end.receive(deadlines.deadline(None)).value) == 1500
         answers = itertools.chain([False], itertools.repeat(True))  # In time for the header, and then late.
-        monkeypatch.setattr(channel, "_is_late", lambda until: next(answers))
-        with pytest.raises(channel.Expired):
-            end.receive(channel.deadline(None))
+        monkeypatch.setattr(deadlines, "is_late", lambda until: next(answers))
+        with pytest.raises(deadlines.Expired):
+            end.receive(deadlines.deadline(None))
 
 
 class Hosts(pydantic.BaseModel):
@@ -136,25 +136,3 @@ def test_a_task_that_names_environ_gets_the_sandboxs(monkeypatch):
         seen = pool.submit(lambda: dict(environ)).result()
         assert (seen["MODE"], "STAND_IN_TOKEN" in seen) == ("test", False)
         assert "STAND_IN_TOKEN" not in pool.submit(dict, os.environ).result()
-
-
-def doubled(number):
-    return 2 * number
-
-
-class Row:
-    price = 4
-
-    def total(self):
-        return doubled(self.price)
-
-    def save(self):
-        return TOKEN
-
-
-@pytest.mark.kernel
-def test_a_tools_result_does_not_bring_the_values_that_its_methods_name():
-    with Interpreter(Policy.parse(""), tools={"find": Row}) as py:
-        assert py.run("find().total()").value == 8
-        assert isinstance(py.run("find().save()").error, NameError)
-        assert py.run("row.save()", inputs={"row": Row()}).value == TOKEN

@@ -10,7 +10,7 @@ import pytest
 import pinfold
 from pinfold import Policy, guarded_eval
 from pinfold._workers.host import isolated
-from pinfold._workers.wire import protocol
+from pinfold._workers.wire.protocol import Answer
 from support.project import eventually
 
 pytestmark = pytest.mark.kernel
@@ -55,7 +55,7 @@ def test_what_no_budget_sees_is_still_stopped(work, limit):
 
 
 def test_a_worker_that_answers_early_does_not_see_the_next_evaluation():
-    result = protocol.RESULT
+    result = Answer.RESULT
 
     def stay():
         link = sys.stdout._link
@@ -77,7 +77,7 @@ def test_what_crashes_python_does_not_reach_the_caller():
 
 def test_a_sandbox_that_died_while_idle_is_replaced():
     guarded_eval("1", policy=POLICY)
-    isolated._idle[-1]._template.box._launcher.kill()
+    isolated._idle[-1]._sandbox.box._launcher.kill()
     assert eventually(isolated._idle[-1].channel.has_hung_up)
     assert guarded_eval("2", policy=POLICY) == 2
 

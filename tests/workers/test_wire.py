@@ -23,10 +23,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pinfold import SandBoxProtocolError
-from pinfold._workers.wire import format, records
-from pinfold._workers.wire.decode import decode, decode_header
+from pinfold._workers.host import records
+from pinfold._workers.wire import format
+from pinfold._workers.wire.decode import decode
 from pinfold._workers.wire.encode import encode
 from pinfold._workers.wire.format import Unsendable
+from pinfold._workers.wire.framing import read_header
 from pinfold._workers.wire.tables import Tables
 
 seeded = settings(derandomize=True, max_examples=60, deadline=None, database=None)
@@ -34,7 +36,7 @@ seeded = settings(derandomize=True, max_examples=60, deadline=None, database=Non
 
 def read(message):
     message = bytearray(message)
-    _, body_size, _ = decode_header(message[: format.HEADER.size])
+    _, body_size, _ = read_header(message[: format.HEADER.size])
     return decode(memoryview(message)[format.HEADER.size :], body_size)[0]
 
 
@@ -55,7 +57,7 @@ def forged(steps, atoms=(), blob=b""):
 def forged_kind(name, *parts):
     """A value of that kind, made of whatever parts a worker likes."""
     message = b"".join(encode(0, (name, *parts)))
-    _, body_size, _ = decode_header(message[: format.HEADER.size])
+    _, body_size, _ = read_header(message[: format.HEADER.size])
     payload = bytearray(message[format.HEADER.size :])
     payload[payload.index(format.TUPLE, 2)] = format.VALUE
     return decode(memoryview(payload), body_size)[0]
@@ -248,9 +250,9 @@ def test_the_limit_on_depth():
 def test_the_limit_on_size():
     with pytest.raises(Unsendable, match="the limit is 268,435,456"):
         encode(0, np.empty(format.MAX_SIZE, np.uint8))
-    assert decode_header(format.HEADER.pack(0, 1, format.MAX_SIZE))
+    assert read_header(format.HEADER.pack(0, 1, format.MAX_SIZE))
     with pytest.raises(SandBoxProtocolError, match="the limit is 268,435,456"):
-        decode_header(format.HEADER.pack(0, 1, format.MAX_SIZE + 1))
+        read_header(format.HEADER.pack(0, 1, format.MAX_SIZE + 1))
 
 
 def test_the_limit_on_values():
@@ -332,7 +334,7 @@ def test_keys_that_collide_do_not_take_quadratic_time(monkeypatch):
     assert len(as_a_set(sys.hash_info.modulus + 1)) == 29_991
     with pytest.raises(SandBoxProtocolError, match="chosen to collide"):
         as_a_set(sys.hash_info.modulus)
-    disguised = {records.Record("Number", True, n * sys.hash_info.modulus) for n in range(30_000)}
+    disguised = {format.Record("Number", True, n * sys.hash_info.modulus) for n in range(30_000)}
     with pytest.raises(format.Malformed, match="chosen to collide"):
         rebuild(disguised, typing.Any)
 

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 from pinfold import Denial, Policy, RunResult
 from pinfold._errors import printable
+from pinfold._policy.capabilities import capabilities_of
 
 DEFAULT_SECONDS = 30.0
 MAX_CHARACTERS = 20_000  # Of each part of a result. A model's context is smaller than a pipe.
@@ -25,7 +26,7 @@ def describe(policy: Policy, seconds: float) -> str:
         "Variables, imports and functions are kept from one run to the next. There is no standard input. "
         f"A run is stopped after {seconds:g} s."
     )
-    if policy.provider == "none" or policy.learning:
+    if not capabilities_of(policy).confines or policy.learning:
         return f"{opening}\nThe code is NOT confined to a list of rights."
     rights = "".join(f"\n- {heading}: {_listing(items)}" for heading, items in _rights(policy) if items)
     return f"{opening}\nA sandbox refuses everything that is not allowed here, and the code cannot change it:{rights}"

@@ -13,10 +13,10 @@ from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 import pinfold
 from pinfold import Executor, Policy, SandBoxCrashError, SandBoxError, SandBoxProtocolError
-from pinfold._workers.host.limits import check_timeout
-from pinfold._workers.host.processes import check_preload
 from pinfold._workers.host.scopes import policy_for_new_sandbox
-from pinfold._workers.wire import failures
+from pinfold._workers.wire.arguments import check_preload, check_timeout
+from pinfold._workers.wire.error_description import describe
+from pinfold._workers.wire.error_rebuilding import rebuild
 from pinfold.integrations._extras import needs_extra
 
 with needs_extra("ray"):
@@ -115,7 +115,7 @@ def _value_of(finished: Future[Any]) -> Any:
     except Exception as error:
         raise SandBoxCrashError(f"the cluster lost the task: {error}") from error
     if failure is not None:
-        raise failures.rebuild(failure)
+        raise rebuild(failure)
     return value
 
 
@@ -138,7 +138,7 @@ def _run_on_node(job: _Job, call: tuple[Callable[..., Any], tuple[Any, ...], dic
         return executor.submit(function, *args, **kwargs).result(), None
     except Exception as error:
         remote_traceback = str(error.__cause__ or "").removeprefix("in the sandbox:\n")
-        return None, failures.describe(error, with_traceback=False) | {"traceback": remote_traceback}
+        return None, describe(error, with_traceback=False) | {"traceback": remote_traceback}
     finally:
         timer = threading.Timer(_IDLE_SECONDS, _retire, [job])
         timer.daemon = True

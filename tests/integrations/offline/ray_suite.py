@@ -80,7 +80,7 @@ class Node:
         return RayExecutor(Policy.parse(policy), timeout=timeout, ray_options=options)
 
     def sandboxed(self):
-        return [pid for pid in descendants(self.process.pid) if "pinfold._workers.guest.template" in command_line(pid)]
+        return [pid for pid in descendants(self.process.pid) if "pinfold._workers.guest." in command_line(pid)]
 
     def kill(self):
         """Ray's processes only. The sandboxes have to die by themselves."""

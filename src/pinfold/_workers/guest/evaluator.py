@@ -1,15 +1,18 @@
-"""The half of `isolated` that is in the sandbox: one evaluation, in a process whose memory is capped."""
+"""The service behind `eval-isolation=process`: one evaluation, in a process whose memory is capped."""
 
 import io
+import os
 import resource
 import sys
 
 from pinfold._errors import Denial, EvalInterrupted
 from pinfold._eval import evaluate_here
 from pinfold._policy import Policy
-from pinfold._workers.guest.worker import Link, encode_result, unpickle
-from pinfold._workers.wire import failures, protocol
+from pinfold._workers.guest.link import Link, encode_result, unpickle
+from pinfold._workers.guest.worker import Worker
 from pinfold._workers.wire.encode import encode
+from pinfold._workers.wire.error_description import describe
+from pinfold._workers.wire.protocol import Answer
 
 _HEADROOM = 64 * 2**20  # For imports, and for encoding the result.
 
@@ -19,12 +22,20 @@ class _Printed(io.TextIOBase):
         self._link = link
 
     def write(self, text: str) -> int:
-        self._link.send(protocol.LOG, text)
+        self._link.send(Answer.LOG, text)
         return len(text)
 
 
-def answer_one(link: Link) -> None:
-    _, (policy, source, profile, mode, max_alloc), pickled = link.receive()
+def serve(worker: Worker) -> None:
+    try:
+        _answer_one(worker.link)
+        os._exit(0)
+    finally:
+        os._exit(1)
+
+
+def _answer_one(link: Link) -> None:
+    (policy, source, profile, mode, max_alloc), pickled = link.receive()
     sys.stdout = _Printed(link)
     try:
         names = unpickle(pickled)
@@ -34,14 +45,14 @@ def answer_one(link: Link) -> None:
         resource.setrlimit(resource.RLIMIT_DATA, (limit, limit))
         try:
             value = evaluate_here(Policy.from_data(policy), source, names, profile, mode)
-            answer = encode_result(protocol.RESULT, value)
+            answer = encode_result(Answer.RESULT, value)
         except EvalInterrupted as error:
             if not isinstance(error.__cause__, MemoryError):
                 raise
             reason = f"it needed more than {max_alloc:,} bytes"
             raise EvalInterrupted(Denial("eval", "the source", reason, f"eval-max-alloc={2 * max_alloc}")) from None
     except BaseException as error:
-        answer = encode(protocol.ERROR, failures.describe(error))
+        answer = encode(Answer.ERROR, describe(error))
     link.write(answer)
 
 

@@ -9,11 +9,9 @@ import types
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-from pinfold._errors import SandBoxError
 from pinfold._python.callers import call_as_program
-
-Lines = dict[int, str]
-Header = dict[str, Any]  # A module's __name__, __file__, __package__ and __path__.
+from pinfold._workers.wire.arguments import refuse_nesting
+from pinfold._workers.wire.protocol import ModuleHeader, SourceLines
 
 # The functions under `@sandbox` in this process, by module and qualified name.
 undecorated: dict[tuple[str, str], Callable[..., object]] = {}
@@ -22,7 +20,9 @@ _executed: dict[str, set[bytes]] = {}  # For each module that is here in part, t
 _left_out: set[str] = set()
 
 
-def define(header: Header, statements: list[tuple[bytes, Lines]], refused: set[str], left_out: set[str]) -> Any:
+def define(
+    header: ModuleHeader, statements: list[tuple[bytes, SourceLines]], refused: set[str], left_out: set[str]
+) -> Any:
     """Run those of a module's top-level statements that have not run yet, and return its namespace."""
     name = header["__name__"]
     if name not in sys.modules or (name == "__main__" and name not in _executed):
@@ -47,7 +47,7 @@ def define(header: Header, statements: list[tuple[bytes, Lines]], refused: set[s
     return namespace
 
 
-def _create_module(header: Header) -> None:
+def _create_module(header: ModuleHeader) -> None:
     name = header["__name__"]
     module = sys.modules.setdefault(name, types.ModuleType(name))
     vars(module).update(header)
@@ -68,7 +68,7 @@ def _create_module(header: Header) -> None:
         vars(module)["__getattr__"] = load_the_rest
 
 
-def _remember(filename: str, lines: Lines) -> None:
+def _remember(filename: str, lines: SourceLines) -> None:
     """Tracebacks show the lines that were sent. The file itself is not readable."""
     entry: Any = linecache.cache.get(filename, ())
     known = entry[2] if len(entry) == 4 else []
@@ -115,7 +115,9 @@ def namespace_of_library(name: str) -> dict[str, Any]:
     return vars(sys.modules[name])
 
 
-def make_function(code: bytes, lines: Lines, namespace: dict[str, Any], cells: tuple[types.CellType, ...]) -> object:
+def make_function(
+    code: bytes, lines: SourceLines, namespace: dict[str, Any], cells: tuple[types.CellType, ...]
+) -> object:
     loaded = marshal.loads(code)
     namespace.setdefault("__builtins__", builtins)  # C code that imports looks for it there.
     if lines:
@@ -150,7 +152,3 @@ def nested(function: Any, is_refused: bool) -> object:
         refuse_nesting(f"{function.__qualname__}() has a policy of its own")
 
     return refused if is_refused else function
-
-
-def refuse_nesting(what: str) -> NoReturn:
-    raise SandBoxError(f"{what}, and one sandbox cannot start inside another: use it from outside the sandbox")

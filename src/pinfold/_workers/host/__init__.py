@@ -1,1 +1,10 @@
-"""Runs in the application. Whatever it reads from a sandbox is hostile."""
+"""Runs in the application. Whatever it reads from a sandbox is hostile.
+
+functions, scopes, pool    `@sandbox` and `sandboxes`
+executor, isolated         `Executor` and `eval-isolation=process`
+interpreter/               `Interpreter`
+shipping/                  what goes in
+worker_sandbox, worker     the processes, and one exchange with a worker
+channel, deadlines         reading and waiting
+results, records, logs     what comes out
+"""

@@ -1,33 +1,23 @@
-"""The application's end of a channel. The other end may send anything or nothing, so no operation here blocks."""
+"""The application's end of a channel. The other end may send anything or nothing, so every wait has a deadline."""
 
-import contextvars
-import math
-import mmap
 import os
 import select
 import socket
-import threading
 import time
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from pinfold._errors import SandBoxProtocolError
-from pinfold._workers.wire.decode import Late, decode, decode_header
-from pinfold._workers.wire.format import HEADER
-from pinfold._workers.wire.protocol import Request
+from pinfold._workers.host import deadlines
+from pinfold._workers.host.deadlines import Expired, check_deadline, deadline
+from pinfold._workers.wire.decode import Late, decode
+from pinfold._workers.wire.framing import AnswerReader, Parts, Reader, join_if_small
 
 STALL_SECONDS = 5.0  # A message is written in one go, so one that stops halfway will not be finished.
-_CANCEL_SECONDS = 0.05
+_LONGEST_POLL = 86400  # Seconds. `poll` takes no infinite or huge timeout.
 _CHUNK = 65536
 _MAX_CHUNKS = 16  # The largest pipe holds this many. More than that at one turn is a flood.
 _NO_SIGPIPE = getattr(socket, "MSG_NOSIGNAL", 0)
-
-# Set in a thread that works for a task. Once the event is set, every wait ends as if its time were up.
-cancellation: contextvars.ContextVar[threading.Event | None] = contextvars.ContextVar("cancellation", default=None)
-
-
-class Expired(Exception):
-    """The deadline has passed. Receiving can be taken up again."""
 
 
 class Closed(Exception):
@@ -35,24 +25,18 @@ class Closed(Exception):
 
 
 class Message(NamedTuple):
-    kind: int
+    kind: int  # An `Answer`, if the worker is honest.
     value: Any
     has_records: bool
     size: int
 
 
-def deadline(seconds: float | None) -> float:
-    return math.inf if seconds is None else time.monotonic() + seconds
-
-
-def _is_late(until: float) -> bool:
-    cancelled = cancellation.get()
-    return time.monotonic() >= until or (cancelled is not None and cancelled.is_set())
-
-
-def check_deadline(until: float) -> None:
-    if _is_late(until):
-        raise Expired
+def socket_pair() -> tuple[socket.socket, socket.socket]:
+    """Our end and the sandbox's, which must block whatever `socket.setdefaulttimeout` says."""
+    ours, theirs = socket.socketpair()
+    if theirs.gettimeout() is not None:
+        theirs.setblocking(True)
+    return ours, theirs
 
 
 class Channel:
@@ -60,8 +44,8 @@ class Channel:
         """`pipes` carry stdout and stderr. While the channel waits, what they bring goes to `on_output`."""
         self.connection = connection
         self.on_output: Callable[[int, bytes], None] = lambda stream, data: None
-        connection.setblocking(False)
         self._pipes = list(pipes)
+        connection.setblocking(False)
         self._poller = select.poll()
         # The socket is polled first, so whatever was printed before a message is seen together with it.
         self._poller.register(connection, select.POLLIN)
@@ -70,19 +54,20 @@ class Channel:
             self._poller.register(pipe, select.POLLIN)
         self._hang_up = select.poll()
         self._hang_up.register(connection, 0)
-        self._expect(HEADER.size, None)
+        self._reader = AnswerReader()
 
     def has_hung_up(self) -> bool:
         return bool(self._hang_up.poll(0))
 
-    def send(self, request: Request, until: float) -> None:
-        if sum(map(len, request)) < _CHUNK:
-            request = [b"".join(request)]
-        for part in request:
+    def send(self, parts: Parts, until: float, descriptors: Sequence[int] = ()) -> None:
+        for part in join_if_small(parts):
             rest = memoryview(part)
             while rest:
                 try:
-                    rest = rest[self.connection.send(rest, _NO_SIGPIPE) :]
+                    if descriptors:
+                        rest, descriptors = rest[socket.send_fds(self.connection, [rest], descriptors) :], ()
+                    else:
+                        rest = rest[self.connection.send(rest, _NO_SIGPIPE) :]
                 except BlockingIOError:
                     self._poller.modify(self.connection, select.POLLOUT)
                     try:
@@ -93,35 +78,26 @@ class Channel:
                     raise Closed from None
 
     def receive(self, until: float) -> Message:
-        if self._header is None:
-            self._fill(until)
-            header = decode_header(bytes(self._buffer))
-            self._expect(header[2], header)
-        self._fill(until)
-        assert self._header
-        (kind, body_size, size), payload = self._header, self._buffer
-        self._expect(HEADER.size, None)
+        if self._reader.is_between_messages:
+            self._wait(until)
+        while (frame := self._reader.take()) is None:
+            self._fill(self._reader, until)
         try:
-            return Message(kind, *decode(payload, body_size, lambda: _is_late(until)), size)
+            value, has_records = decode(frame.payload, frame.body_size, lambda: deadlines.is_late(until))
         except Late:
             raise Expired from None
+        return Message(frame.kind, value, has_records, len(frame.payload))
 
     def receive_bytes(self, size: int, until: float) -> bytes:
-        self._expect(size, None)
-        self._fill(until)
-        return bytes(self._buffer)
+        reader = Reader(size)
+        self._wait(until)
+        self._fill(reader, until)
+        return bytes(reader.data)
 
-    def _expect(self, size: int, header: tuple[int, int, int] | None) -> None:
-        # A mapping takes memory only as the bytes arrive, whatever size the header claims.
-        memory = bytearray(size) if size <= _CHUNK else mmap.mmap(-1, size, mmap.MAP_PRIVATE)
-        self._buffer, self._filled, self._header = memoryview(memory), 0, header
-
-    def _fill(self, until: float) -> None:
-        if self._header is None and not self._filled:
-            self._wait(until)
-        while self._filled < len(self._buffer):
+    def _fill(self, reader: Reader, until: float) -> None:
+        while reader.space:
             try:
-                count = self.connection.recv_into(self._buffer[self._filled :])
+                count = self.connection.recv_into(reader.space)
             except BlockingIOError:
                 stalled = deadline(STALL_SECONDS)
                 try:
@@ -135,23 +111,30 @@ class Channel:
                 raise Closed from None
             if not count:
                 raise Closed
-            self._filled += count
+            reader.advance(count)
 
     def _wait(self, until: float) -> None:
-        longest = _CANCEL_SECONDS if cancellation.get() else 3600
-        while True:
-            check_deadline(until)
-            if self.poll(min(longest, until - time.monotonic())):
-                return
+        if cancellation := deadlines.cancellation.get():
+            self._poller.register(cancellation, select.POLLIN)
+        try:
+            while True:
+                check_deadline(until)
+                if self.poll(min(_LONGEST_POLL, until - time.monotonic())):
+                    return
+        finally:
+            if cancellation:
+                self._poller.unregister(cancellation)
 
     def poll(self, seconds: float = 0) -> int:
         """Pass on what has been printed, and return the socket's events."""
-        found = 0
+        found, ours = 0, self.connection.fileno()
+        if ours < 0:
+            raise Closed
         for descriptor, events in self._poller.poll(max(seconds, 0) * 1000):
-            if descriptor in self._pipes:
-                self._pump(descriptor)
-            else:
+            if descriptor == ours:
                 found = events
+            elif descriptor in self._pipes:
+                self._pump(descriptor)
         return found
 
     def _pump(self, pipe: int) -> None:

@@ -15,11 +15,14 @@ from typing import Any, ParamSpec, TypeVar
 
 from pinfold._errors import SandBoxError, SandBoxProtocolError
 from pinfold._workers.host import logs
-from pinfold._workers.host.limits import check_timeout, time_limit
-from pinfold._workers.host.processes import FOR_RESULTS, Template, TemplateLost, check_preload, value_of
-from pinfold._workers.host.scopes import PolicyLike, policy_for_new_sandbox
-from pinfold._workers.host.shipping import Shipper
+from pinfold._workers.host.limits import time_limit
+from pinfold._workers.host.results import value_of
+from pinfold._workers.host.scopes import policy_for_new_sandbox
+from pinfold._workers.host.shipping.shipper import Shipper
+from pinfold._workers.host.worker import Worker
+from pinfold._workers.host.worker_sandbox import CALLS, FOR_RESULTS, ForkServerLost, WorkerSandbox
 from pinfold._workers.wire import protocol
+from pinfold._workers.wire.arguments import PolicyLike, check_preload, check_timeout
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -52,7 +55,7 @@ class Executor(concurrent.futures.Executor):
         self._threads = concurrent.futures.ThreadPoolExecutor(self._max_workers, "pinfold")
         self._tasks = itertools.count(1)
         # A host that cannot confine, or a module that cannot load, is reported here.
-        self._idle = collections.deque([self._new_template()])
+        self._idle = collections.deque([self._new_sandbox()])
 
     def submit(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> concurrent.futures.Future[T]:
         """The function, the arguments, and the values of the variables that the function names are copied now."""
@@ -73,35 +76,35 @@ class Executor(concurrent.futures.Executor):
             while True:
                 self._idle.pop().close()
 
-    def _new_template(self) -> Template:
-        template = Template(self._policy, preload=self._preload)
-        template.start()
-        return template
+    def _new_sandbox(self) -> WorkerSandbox:
+        sandbox = WorkerSandbox(self._policy, CALLS, preload=self._preload)
+        sandbox.start()
+        return sandbox
 
     def _run(self, function: object, pickled: list[bytes]) -> Any:
         try:
-            template = self._idle.popleft()
+            sandbox = self._idle.popleft()
         except IndexError:
-            template = self._new_template()
-        if template.preload != self._preload:
-            template.close()
+            sandbox = self._new_sandbox()
+        if sandbox.preload != self._preload:
+            sandbox.close()
         try:
             try:
-                worker = template.fork()
-            except TemplateLost:  # It was closed or died while idle, and has not seen this task.
-                template = self._new_template()
-                worker = template.fork()
+                worker = Worker(sandbox)
+            except ForkServerLost:  # It was closed or died while idle, and has not seen this task.
+                sandbox = self._new_sandbox()
+                worker = Worker(sandbox)
             try:
-                message = worker.ask(protocol.request("task", (None, logs.levels(), "value"), pickled), self._seconds)
+                message = worker.ask(protocol.RunTask(logs.levels()), pickled, seconds=self._seconds)
             finally:
                 worker.end()
         finally:
-            if template.is_open:
-                template.fork_ahead()
-                self._idle.append(template)
+            if sandbox.is_open:
+                sandbox.fork_ahead()
+                self._idle.append(sandbox)
         if next(self._tasks) == _TASKS_BEFORE_A_SPARE:
             with contextlib.suppress(OSError, SandBoxError):
-                self._idle.append(self._new_template())
+                self._idle.append(self._new_sandbox())
         try:
             return value_of(message, function)
         except (StopIteration, concurrent.futures.CancelledError) as error:  # These would hang or cancel an `await`.

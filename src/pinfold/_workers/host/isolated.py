@@ -10,14 +10,18 @@ from pinfold._errors import Denial, EvalInterrupted, SandBoxCrashError, SandBoxP
 from pinfold._os.launcher import handle
 from pinfold._policy import Policy
 from pinfold._session import current
-from pinfold._workers.host.channel import Channel, Closed, Expired, deadline
-from pinfold._workers.host.processes import FOR_RESULTS, Template, greet, show
-from pinfold._workers.host.shipping import Shipper
-from pinfold._workers.wire import failures, protocol
+from pinfold._workers.host.channel import Channel, Closed
+from pinfold._workers.host.deadlines import Expired, deadline
+from pinfold._workers.host.shipping.shipper import Shipper
+from pinfold._workers.host.worker import Worker, show
+from pinfold._workers.host.worker_sandbox import FOR_RESULTS, WorkerSandbox, greet
+from pinfold._workers.wire.error_rebuilding import rebuild
+from pinfold._workers.wire.framing import frame_request
+from pinfold._workers.wire.protocol import Answer, Evaluate, Setup
 
 _GRACE_SECONDS = 0.5  # The worker's own budgets come first: they can say where the source was.
 _MAX_IDLE = 4
-_PRELOAD = ("pinfold._workers.guest.evaluator", *FOR_RESULTS)
+_SERVICE = "pinfold._workers.guest.evaluator"
 
 
 class _Evaluator:
@@ -25,41 +29,41 @@ class _Evaluator:
 
     def __init__(self, provider: str) -> None:
         self.key = provider, os.getpid()
-        self._template = None
+        self._sandbox = None
         if current():
             self.channel = Channel(handle.rightless_channel())
             try:
-                greet(self.channel, protocol.request("evaluate", (sys.path, _PRELOAD)))
+                greet(self.channel, Setup(_SERVICE, sys.path, list(FOR_RESULTS), shares_channel=True))
             except Closed:
                 raise SandBoxCrashError("the sandbox for eval-isolation=process did not start") from None
         else:
             policy = Policy.parse(f"python-import=*\npython-api=ALLOW:threads\nos-sandbox={provider}")
-            self._template = Template(policy, preload=_PRELOAD, verb="fork evaluators")
-            self._template.start()
-            self.channel = self._template.channel
+            self._sandbox = WorkerSandbox(policy, _SERVICE, preload=FOR_RESULTS, may_import=False)
+            self._sandbox.start()
+            self.channel = self._sandbox.server.channel
 
     @property
     def is_usable(self) -> bool:
-        if self._template:
-            return self._template.is_open and not self.channel.has_hung_up()
+        if self._sandbox:
+            return self._sandbox.is_open and not self.channel.has_hung_up()
         return not self.channel.poll()
 
     @contextlib.contextmanager
     def worker(self) -> Iterator[Channel]:
         """A worker that has answered must not stay to see the next request. Only an unconfined caller can end it."""
-        if self._template is None:
+        if self._sandbox is None:
             yield self.channel
             return
-        worker = self._template.fork()
+        worker = Worker(self._sandbox)
         try:
             yield worker.channel
         finally:
             worker.end()
-        self._template.fork_ahead()
+        self._sandbox.fork_ahead()
 
     def close(self) -> None:
-        if self._template:
-            self._template.close()
+        if self._sandbox:
+            self._sandbox.close()
         self.channel.close()
 
 
@@ -72,15 +76,15 @@ def evaluate(
     rules = [rule for rule in policy.rules if rule.key.startswith("eval-")]  # The others are not the worker's to see.
     language = Policy(rules=rules, directory="/", learning=policy.learning)
     pickled = Shipper(language, by_value=True).pack(dict(names))
-    request = protocol.request("evaluate", (language.to_data(), str(source), profile, mode, int(max_alloc)), pickled)
+    request = frame_request(Evaluate(language.to_data(), str(source), profile, mode, int(max_alloc)), pickled)
     evaluator = _take(policy.provider)
     try:
         with evaluator.worker() as channel:
             until = deadline(timeout + _GRACE_SECONDS)
             channel.send(request, until)
-            while (message := channel.receive(until)).kind == protocol.LOG:
+            while (message := channel.receive(until)).kind == Answer.LOG:
                 show(0, message.value if isinstance(message.value, str) else "")
-        if message.has_records or message.kind not in (protocol.RESULT, protocol.ERROR):
+        if message.has_records or message.kind not in (Answer.RESULT, Answer.ERROR):
             raise SandBoxProtocolError("the sandbox sent an invalid result")
     except BaseException as error:
         evaluator.close()
@@ -94,8 +98,8 @@ def evaluate(
         _idle.append(evaluator)
     else:
         evaluator.close()
-    if message.kind == protocol.ERROR:
-        raise failures.rebuild(message.value)
+    if message.kind == Answer.ERROR:
+        raise rebuild(message.value)
     return message.value
 
 

@@ -10,14 +10,6 @@ def time_limit(policy: Policy, timeout: float | None) -> float | None:
     return timeout if limit is None else limit if timeout is None else min(limit, timeout)
 
 
-def check_timeout(timeout: float | None) -> float | None:
-    if timeout is not None and (isinstance(timeout, bool) or not isinstance(timeout, int | float)):
-        raise TypeError(f"timeout must be a number of seconds or None, not {type(timeout).__name__}")
-    if timeout is not None and not timeout > 0:
-        raise ValueError(f"timeout must be greater than 0, not {timeout}")
-    return timeout
-
-
 def timeout_error(policy: Policy, seconds: float | None) -> SandBoxError:
     rule = policy.rule_for("limit-time")
     if rule and rule.number == seconds:

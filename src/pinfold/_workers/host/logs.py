@@ -3,7 +3,7 @@
 import logging
 
 from pinfold._errors import SandBoxProtocolError
-from pinfold._workers.guest.forwarder import SCALARS, Levels
+from pinfold._workers.wire.protocol import LOG_EXTRA_TYPES, Levels
 
 _STANDARD = frozenset(vars(logging.makeLogRecord({}))) | {"message", "asctime"}
 
@@ -26,7 +26,7 @@ def replay(data: object) -> None:
                 for key, value in extra.items():
                     if (
                         type(key) is str
-                        and type(value) in SCALARS
+                        and type(value) in LOG_EXTRA_TYPES
                         and key not in _STANDARD
                         and not hasattr(record, key)
                     ):

@@ -13,11 +13,15 @@ from typing import Any
 from pinfold._errors import SandBoxError, SandBoxTimeoutError
 from pinfold._policy import Policy
 from pinfold._workers.host import logs
-from pinfold._workers.host.channel import Expired, Message, check_deadline, deadline
+from pinfold._workers.host.channel import Message
+from pinfold._workers.host.deadlines import Expired, check_deadline, deadline
 from pinfold._workers.host.limits import time_limit
-from pinfold._workers.host.processes import START_SECONDS, Template, TemplateLost, Worker, value_of
-from pinfold._workers.host.shipping import Shipper
+from pinfold._workers.host.results import value_of
+from pinfold._workers.host.shipping.shipper import Pickled, Shipper
+from pinfold._workers.host.worker import Worker
+from pinfold._workers.host.worker_sandbox import CALLS, START_SECONDS, ForkServerLost, WorkerSandbox
 from pinfold._workers.wire import protocol
+from pinfold._workers.wire.protocol import Answer
 
 MAX_CALLS = 64  # At once. Further calls wait for their turn.
 _IDLE_SECONDS = 60.0  # After this, the extra workers of a burst are ended.
@@ -46,7 +50,9 @@ class Pool:
     ) -> None:
         self.policy = policy
         self._init_fn = init_fn
-        self._new_template = functools.partial(Template, policy, python_args=python_args, host=host)
+        self._new_sandbox = functools.partial(
+            WorkerSandbox, policy, CALLS, python_args=python_args, host_environment=host
+        )
         self._shipper = Shipper(policy)
         self._shares_sandbox = not any(map(policy.rule_for, _SHARED_LIMITS))
         self._is_closed = False
@@ -56,7 +62,7 @@ class Pool:
     def _forget_workers(self) -> None:
         self._lock = threading.RLock()  # The garbage collector may close a generator at any moment.
         self._changed = threading.Condition(self._lock)
-        self._shared: Template | None = None
+        self._shared: WorkerSandbox | None = None
         self._idle: list[tuple[Worker, float]] = []  # The last is used first, so calls in a row see the same state.
         self._busy: set[Worker] = set()
         self._running = 0
@@ -65,41 +71,49 @@ class Pool:
         self._give_back(self._take())
 
     def call(self, call: Call) -> Any:
-        worker, message = self._begin(call, "value")
+        worker, message = self._begin(call, protocol.Call)
         self._give_back(worker)
         return value_of(message, call.function)
 
     def iterate(self, call: Call) -> Generator[Any, Any, Any]:
         """The generator has a worker to itself until it ends. The timeout holds for each step."""
-        worker, message = self._begin(call, "items")
+        worker, message = self._begin(call, protocol.Iterate)
         try:
-            while message.kind == protocol.YIELD:
-                method, arguments = "close", ()
+            while message.kind == Answer.YIELD:
+                item = self._item_of(worker, message, call)
                 try:
-                    item = value_of(message, call.function, hint_of=functools.partial(_type_argument, 0))
-                    try:
-                        method, arguments = "send", ((yield item),)  # type: ignore[assignment]
-                    except Exception as error:
-                        method, arguments = "throw", (error,)  # type: ignore[assignment]
-                finally:
-                    if method != "close" or worker.is_alive:
-                        request = protocol.request("step", method, self._shipper.pack(arguments))
-                        message = self._ask(worker, request, call.timeout)
-                        if method == "close" and message.kind == protocol.ERROR:
-                            value_of(message, call.function)
+                    sent = yield item
+                except Exception as error:
+                    step: tuple[tuple[()], object] = protocol.ThrowIntoGenerator(), error
+                except BaseException:
+                    self._close_generator(worker, call)
+                    raise
+                else:
+                    step = protocol.SendToGenerator(), sent
+                message = self._ask(worker, step[0], self._shipper.pack(step[1]), call.timeout)
             return value_of(message, call.function, hint_of=functools.partial(_type_argument, 2))
         finally:
             self._give_back(worker)
 
-    def _begin(self, call: Call, wanted: str) -> tuple[Worker, Message]:
+    def _item_of(self, worker: Worker, message: Message, call: Call) -> Any:
+        try:
+            return value_of(message, call.function, hint_of=functools.partial(_type_argument, 0))
+        except BaseException:
+            self._close_generator(worker, call)
+            raise
+
+    def _close_generator(self, worker: Worker, call: Call) -> None:
+        if worker.is_alive:
+            value_of(self._ask(worker, protocol.CloseGenerator(), [], call.timeout), None)
+
+    def _begin(self, call: Call, kind: type[protocol.Call | protocol.Iterate]) -> tuple[Worker, Message]:
         self._wait_for_turn()
         try:
             worker = self._take()
             try:
                 key = call.key if call.key in worker.loaded else self._load(worker, call)
                 pickled = self._shipper.pack_call(call.function if key is None else None, call.args, call.kwargs)
-                request = protocol.request("call", (key, logs.levels(), wanted), pickled)
-                return worker, self._ask(worker, request, call.timeout)
+                return worker, self._ask(worker, kind(key, logs.levels()), pickled, call.timeout)
             except BaseException:
                 self._give_back(worker)
                 raise
@@ -130,18 +144,18 @@ class Pool:
         key = call.key if self._shipper.is_fixed(call.function) else None
         mark = getattr(call.function, "__code__", None) if key is None else key
         if mark not in worker.loaded:
-            request = protocol.request("load", (key, logs.levels()), self._shipper.pack(call.function))
+            request, pickled = protocol.Load(key, logs.levels()), self._shipper.pack(call.function)
             seconds = time_limit(self.policy, call.timeout)
-            value_of(worker.ask(request, seconds and max(seconds, START_SECONDS)), None)
+            value_of(worker.ask(request, pickled, seconds=seconds and max(seconds, START_SECONDS)), None)
             worker.loaded.add(mark)
         return key
 
-    def _ask(self, worker: Worker, request: protocol.Request, timeout: float | None) -> Message:
+    def _ask(self, worker: Worker, request: tuple[Any, ...], pickled: Pickled, timeout: float | None) -> Message:
         if worker.has_ended:
             raise SandBoxError("the `with sandboxes()` block has ended")
         if not self._shares_sandbox:
-            worker.template.restart_cpu_count()
-        return worker.ask(request, time_limit(self.policy, timeout))
+            worker.sandbox.restart_cpu_count()
+        return worker.ask(request, pickled, seconds=time_limit(self.policy, timeout))
 
     def _take(self) -> Worker:
         while True:
@@ -158,14 +172,14 @@ class Pool:
             self._give_back(worker)
         try:
             worker = self._fork()
-        except TemplateLost:  # It died while idle.
+        except ForkServerLost:  # It died while idle.
             worker = self._fork()
         try:
             if self._init_fn:
                 pickled = self._shipper.pack((self._init_fn, (), {}))
-                request = protocol.request("call", (None, logs.levels(), "nothing"), pickled)
+                request = protocol.Initialize(logs.levels())
                 seconds = self.policy.limit("limit-time")
-                value_of(worker.ask(request, seconds and max(seconds, START_SECONDS)), None)
+                value_of(worker.ask(request, pickled, seconds=seconds and max(seconds, START_SECONDS)), None)
         except BaseException:
             worker.end()
             self._give_back(worker)
@@ -175,9 +189,9 @@ class Pool:
     def _fork(self) -> Worker:
         with self._lock:
             if self._shares_sandbox and not (self._shared and self._shared.is_open):
-                self._shared = self._new_template()
-            template = self._shared
-        worker = (template or self._new_template()).fork()
+                self._shared = self._new_sandbox()
+            sandbox = self._shared
+        worker = Worker(sandbox or self._new_sandbox())
         with self._lock:
             self._busy.add(worker)
         return worker
@@ -185,12 +199,12 @@ class Pool:
     def _give_back(self, worker: Worker) -> None:
         """After a fault the sandbox gets no new call, and is closed when its last call ends.
 
-        Only the template's word says that the worker is dead, and what it started may have left its process group.
+        Only the fork server's word says that the worker is dead, and what it started may have left its process group.
         """
         now = time.monotonic()
         with self._lock:
             self._busy.discard(worker)
-            if worker.has_ended and worker.template is self._shared and not worker.template.is_empty:
+            if worker.has_ended and worker.sandbox is self._shared and worker.sandbox.in_use:
                 self._shared = None
             self._idle.append((worker, now))
             unwanted = [
@@ -199,14 +213,14 @@ class Pool:
                 if idle.has_ended
                 or self._is_closed
                 or now - since > _IDLE_SECONDS
-                or (self._shares_sandbox and idle.template is not self._shared)
+                or (self._shares_sandbox and idle.sandbox is not self._shared)
             ]
             if unwanted:
                 self._idle = [entry for entry in self._idle if entry[0] not in unwanted]
         for idle in unwanted:
             idle.end()
-            if idle.template.is_empty and idle.template is not self._shared:
-                idle.template.close()
+            if not idle.sandbox.in_use and idle.sandbox is not self._shared:
+                idle.sandbox.close()
 
     def close(self, graceful: bool) -> None:
         """If `graceful`, running calls get a few seconds to finish, and workers to run their exit handlers."""
@@ -216,7 +230,7 @@ class Pool:
             if graceful:
                 self._changed.wait_for(lambda: not self._running, _SHUTDOWN_SECONDS)
             idle, self._idle = [worker for worker, _ in self._idle], []
-            templates = {self._shared, *(worker.template for worker in (*idle, *self._busy))}
+            sandboxes = {self._shared, *(worker.sandbox for worker in (*idle, *self._busy))}
         try:
             if graceful:
                 living = [worker for worker in idle if worker.is_alive]
@@ -227,8 +241,8 @@ class Pool:
             for worker in idle:
                 worker.end()
         finally:
-            for template in filter(None, templates):
-                template.close()
+            for sandbox in filter(None, sandboxes):
+                sandbox.close()
 
 
 def _type_argument(position: int, hint: object) -> object:

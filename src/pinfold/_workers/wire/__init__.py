@@ -1,7 +1,8 @@
-"""How values leave a sandbox: as data, never as code.
+"""What the application and the sandbox both need. Nothing here does I/O.
 
-A message is a header, a body and blobs. The body is flat MessagePack, a list of steps and a list of atoms, so the
-parser never recurses and the steps say how to nest the atoms. Blobs hold the contents of bytes and arrays.
-
-The decoder builds only the types that this package lists, and its time and memory are bounded by `format`'s limits.
+protocol, interpreter                   the messages, and the order in which they may come
+framing                                 where a message begins and ends
+format, encode, decode, tables          values as data, never as code
+kinds, arrays, dataframes               the types that can cross
+error_description, error_rebuilding     exceptions as data
 """

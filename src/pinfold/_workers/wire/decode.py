@@ -7,9 +7,8 @@ import msgspec
 
 from pinfold._errors import SandBoxProtocolError
 from pinfold._workers.wire import format
-from pinfold._workers.wire.format import Malformed
+from pinfold._workers.wire.format import Malformed, Record
 from pinfold._workers.wire.kinds import find_kind
-from pinfold._workers.wire.records import Record
 from pinfold._workers.wire.tables import KEYS_BETWEEN_CHECKS, Tables
 
 # What is charged against MAX_DECODED.
@@ -24,16 +23,6 @@ _MAX_NESTED_SETS = 2  # Comparing colliding sets of colliding sets of ... could 
 _Steps = Annotated[list[int], msgspec.Meta(max_length=2 * format.MAX_VALUES + 2)]
 _Atoms = Annotated[list[bool | int | float | str | None], msgspec.Meta(max_length=format.MAX_VALUES + 1)]
 _unpack = msgspec.msgpack.Decoder(tuple[_Steps, _Atoms]).decode
-
-
-def decode_header(header: bytes | bytearray) -> tuple[int, int, int]:
-    """The message's kind, the size of its body and the size of all that follows the header."""
-    kind, body_size, size = format.HEADER.unpack(header)
-    if not 0 < body_size <= size <= format.MAX_SIZE:
-        raise SandBoxProtocolError(
-            f"the sandbox sent an invalid message: it claims {size:,} bytes, and the limit is {format.MAX_SIZE:,}"
-        )
-    return kind, body_size, size
 
 
 class Late(Exception):

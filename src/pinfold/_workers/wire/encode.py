@@ -1,4 +1,4 @@
-"""Turns a value into a message. This runs inside the sandbox, so its checks only give honest code a clear error."""
+"""Turns a value into a message. Its checks protect nobody: they give honest code a clear error."""
 
 import enum
 import struct
@@ -8,6 +8,7 @@ from typing import Any
 
 from pinfold._workers.wire import format
 from pinfold._workers.wire.format import Unsendable
+from pinfold._workers.wire.framing import Parts
 
 _ATOMS = frozenset({type(None), bool, int, float, str})
 _COLLECTIONS: dict[type, int] = {list: format.LIST, tuple: format.TUPLE, set: format.SET, frozenset: format.FROZENSET}
@@ -21,8 +22,6 @@ _PLAIN: dict[type, Callable[[Any], object]] = {
 }
 _SMALL = 64  # Steps and atoms.
 _CONSTANTS: dict[object, bytes] = {None: b"\xc0", False: b"\xc2", True: b"\xc3"}
-
-Parts = list[bytes | memoryview]
 
 
 def encode(kind: int, value: object, *, records: bool = False) -> Parts:

@@ -1,4 +1,10 @@
-"""What the encoder and the decoder agree on."""
+"""How values leave a sandbox: as data, never as code. This is what the encoder and the decoder agree on.
+
+A message is a header, a body and blobs. The body is flat MessagePack, a list of steps and a list of atoms, so the
+parser never recurses and the steps say how to nest the atoms. Blobs hold the contents of bytes and arrays.
+
+The decoder builds only the types that this package lists, and its time and memory are bounded by the limits below.
+"""
 
 import struct
 
@@ -30,3 +36,14 @@ class Unsendable(TypeError):
 
 class Malformed(ValueError):
     """A message that no encoder wrote, or that is past a limit."""
+
+
+class Record:
+    """An instance of a class of the program's. If `is_plain`, its content may stand in for it."""
+
+    __slots__ = ("content", "is_plain", "name")
+
+    def __init__(self, name: object, is_plain: object, content: object) -> None:
+        if not isinstance(name, str) or not isinstance(is_plain, bool):
+            raise Malformed("a record without a name")
+        self.name, self.is_plain, self.content = name, is_plain, content

@@ -166,7 +166,7 @@ def find_kind(name: str) -> Kind | None:
 
         return arrays.KINDS.get(name)
     if name.startswith("pandas."):
-        from pinfold._workers.wire import frames
+        from pinfold._workers.wire import dataframes
 
-        return frames.KINDS.get(name)
+        return dataframes.KINDS.get(name)
     return KINDS.get(name)

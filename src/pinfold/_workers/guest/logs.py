@@ -9,16 +9,14 @@ from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
 from typing import TYPE_CHECKING
 
+from pinfold._workers.wire.protocol import LOG_EXTRA_TYPES, Levels, LogRecord
+
 if TYPE_CHECKING:
     import logging
 
-Levels = dict[str, int]
-
-SCALARS = (type(None), bool, int, float, str)
-
 
 class Forwarder:
-    def __init__(self, send: Callable[[object], None]) -> None:
+    def __init__(self, send: Callable[[LogRecord], None]) -> None:
         self._send = send
         self._wanted: Levels = {}
         self._applied: Levels | None = None  # None until there is a handler.
@@ -66,12 +64,12 @@ class Forwarder:
                 try:
                     details = logging.Formatter().formatException(record.exc_info) if record.exc_info else ""
                     extra = {
-                        name: value if type(value) in SCALARS else repr(value)
+                        name: value if type(value) in LOG_EXTRA_TYPES else repr(value)
                         for name, value in vars(record).items()
                         if name not in standard
                     }
                     place = record.pathname, record.lineno, record.funcName or ""
-                    send((record.name, record.levelno, *place, record.getMessage(), details, extra))
+                    send(LogRecord(record.name, record.levelno, *place, record.getMessage(), details, extra))
                 except Exception:
                     self.handleError(record)
 

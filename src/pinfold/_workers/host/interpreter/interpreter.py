@@ -10,17 +10,26 @@ from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from typing import Any, Self
 
 from pinfold._errors import Denial, SandBoxError, SandBoxProtocolError
-from pinfold._workers.host.channel import Expired, Message, cancellation, check_deadline, deadline
-from pinfold._workers.host.limits import check_timeout, time_limit, timeout_error
-from pinfold._workers.host.processes import START_SECONDS, Template, TemplateLost, Worker, check_preload
-from pinfold._workers.host.scopes import PolicyLike, policy_for_new_sandbox
-from pinfold._workers.host.shipping import Shipper
-from pinfold._workers.wire import failures, protocol
+from pinfold._workers.host.channel import Message
+from pinfold._workers.host.deadlines import Expired, check_deadline, deadline, in_thread, is_cancelled, uncancelled
+from pinfold._workers.host.limits import time_limit, timeout_error
+from pinfold._workers.host.results import callback_of
+from pinfold._workers.host.scopes import policy_for_new_sandbox
+from pinfold._workers.host.shipping.shipper import Shipper
+from pinfold._workers.host.worker import Worker
+from pinfold._workers.host.worker_sandbox import START_SECONDS, ForkServerLost, WorkerSandbox
+from pinfold._workers.wire import protocol
+from pinfold._workers.wire.arguments import PolicyLike, check_preload, check_timeout
+from pinfold._workers.wire.error_description import outline
+from pinfold._workers.wire.error_rebuilding import rebuild, rebuild_denials
+from pinfold._workers.wire.framing import Parts, frame_request
+from pinfold._workers.wire.interpreter import Run
+from pinfold._workers.wire.protocol import Answer, Callback
 
 DEFAULT_OUTPUT = 2**20  # Bytes kept of each stream in one run, where the policy has no limit-output.
 _INTERRUPTS, _SECONDS_BETWEEN_INTERRUPTS = 4, 0.25
-_ENVIRONMENT = {"MPLBACKEND": "module://pinfold._workers.guest.figures"}
-_NOTEBOOK = "pinfold._workers.guest.notebook"
+_ENVIRONMENT = {"MPLBACKEND": "module://pinfold._workers.guest.interpreter.figures"}
+_NOTEBOOK = "pinfold._workers.guest.interpreter.notebook"
 _PNG = b"\x89PNG\r\n\x1a\n"
 
 Tools = Mapping[str, Callable[..., object]]
@@ -67,7 +76,7 @@ class Interpreter:
         self._shipper = Shipper(self.policy, by_value=True, preloaded=self._preload)
         self._tool_shipper = Shipper(self.policy, by_value=True, preloaded=self._preload, code_only=True)
         self._lock = threading.RLock()
-        self._template: Template | None = None
+        self._sandbox: WorkerSandbox | None = None
         self._worker: Worker | None = None
         self._is_running = self._is_closed = False
         self._wait_for: Callable[[Awaitable[object], float], object] = _wait_on_a_new_loop
@@ -87,7 +96,7 @@ class Interpreter:
         seconds = time_limit(self.policy, check_timeout(timeout) or self._timeout)
         _check_names(inputs or (), "input")
         tools = _check_tools(dict(self.tools))
-        request = protocol.request("run", (str(code), list(tools)), self._shipper.pack(dict(inputs or {})))
+        request = frame_request(Run(str(code), list(tools)), self._shipper.pack(dict(inputs or {})))
         with self._lock:
             self._refuse_inside_a_tool()
             was_lost = self._ensure_worker()
@@ -97,8 +106,7 @@ class Interpreter:
                 result = _Run(self._worker, self._tool_shipper, tools, self._wait_for).complete(request, seconds)
             finally:
                 self._is_running = False
-            cancelled = cancellation.get()
-            if result.state_lost and not (cancelled and cancelled.is_set()):  # Else the next result must say it.
+            if result.state_lost and not is_cancelled():  # Else the next result must say it.
                 self._worker = None
             return dataclasses.replace(result, state_lost=True) if was_lost else result
 
@@ -113,11 +121,11 @@ class Interpreter:
     def close(self) -> None:
         """End the sandbox. A run in another thread ends with a SandBoxCrashError."""
         self._is_closed = True
-        if self._template:
-            self._template.close()
+        if self._sandbox:
+            self._sandbox.close()
         with self._lock:
-            if self._template:  # That run may just have started a new one.
-                self._template.close()
+            if self._sandbox:  # That run may just have started a new one.
+                self._sandbox.close()
             if self._worker and not self._is_running:
                 self._worker.end()
 
@@ -135,16 +143,16 @@ class Interpreter:
         if lost:
             lost.end()
         worker = self._fork()
-        worker.ask(protocol.request("open_notebook"), START_SECONDS)  # Not within a run, whose timeout may be short.
+        worker.ask(protocol.Ping(), seconds=START_SECONDS)  # Not within a run, whose timeout may be short.
         self._worker = worker
         return lost is not None
 
     def _fork(self) -> Worker:
-        if self._template:
-            with contextlib.suppress(TemplateLost):
-                return self._template.fork()
-        self._template = Template(self.policy, preload=(*self._preload, _NOTEBOOK), environment=_ENVIRONMENT)
-        return self._template.fork()
+        if self._sandbox:
+            with contextlib.suppress(ForkServerLost):
+                return Worker(self._sandbox)
+        self._sandbox = WorkerSandbox(self.policy, _NOTEBOOK, preload=self._preload, environment=_ENVIRONMENT)
+        return Worker(self._sandbox)
 
 
 class _Run:
@@ -155,7 +163,7 @@ class _Run:
         self._shipper = shipper
         self._tools = tools
         self._wait_for = wait_for
-        self._policy = worker.template.policy
+        self._policy = worker.sandbox.policy
         limit = self._policy.limit("limit-output")
         self._limit = DEFAULT_OUTPUT if limit is None else int(limit)
         self._output = [bytearray(), bytearray()]
@@ -163,7 +171,7 @@ class _Run:
         self._is_late = False
         worker.channel.on_output = self._capture
 
-    def complete(self, request: protocol.Request, seconds: float | None) -> RunResult:
+    def complete(self, request: Parts, seconds: float | None) -> RunResult:
         try:
             try:
                 result = _read_result(self._exchange(request, deadline(seconds)))
@@ -192,69 +200,61 @@ class _Run:
         self._output[stream] += data[:room]
         self._cut[stream] += max(0, len(data) - room)
 
-    def _exchange(self, request: protocol.Request, until: float) -> Message:
-        self._worker.template.restart_cpu_count()
+    def _exchange(self, request: Parts, until: float) -> Message:
+        self._worker.sandbox.restart_cpu_count()
         self._worker.channel.send(request, until)
         with contextlib.suppress(Expired):
             return self._serve_tools(until)
         self._is_late = True
-        token = cancellation.set(None)
-        try:
+        with uncancelled():
             for _ in range(_INTERRUPTS):
                 self._worker.interrupt()
                 with contextlib.suppress(Expired):
                     return self._serve_tools(deadline(_SECONDS_BETWEEN_INTERRUPTS))
-        finally:
-            cancellation.reset(token)
         raise Expired
 
     def _serve_tools(self, until: float) -> Message:
-        while (message := self._worker.channel.receive(until)).kind == protocol.TOOL:
-            answer = protocol.request("interrupt") if self._is_late else self._call_tool(message, until)
-            token = cancellation.set(None)  # An answer that stopped halfway could not be taken up again.
+        while (message := self._worker.channel.receive(until)).kind == Answer.CALLBACK:
+            reply = self._call_tool(callback_of(message), until)
             try:
-                self._worker.channel.send(answer, max(until, deadline(_INTERRUPTS * _SECONDS_BETWEEN_INTERRUPTS)))
+                with uncancelled():  # A reply that stopped halfway could not be taken up again.
+                    self._worker.channel.send(reply, max(until, deadline(_INTERRUPTS * _SECONDS_BETWEEN_INTERRUPTS)))
             except Expired:
                 raise timeout_error(self._policy, None) from None
-            finally:
-                cancellation.reset(token)
         return message
 
-    def _call_tool(self, message: Message, until: float) -> protocol.Request:
-        match message.value:
-            case (str(name), tuple(args), dict(kwargs)) if not message.has_records:
-                pass
-            case _:
-                raise SandBoxProtocolError("the sandbox sent an invalid call of a tool")
+    def _call_tool(self, call: Callback, until: float) -> Parts:
         try:
-            if name not in self._tools:
-                raise NameError(f"there is no tool named {name!r}")
-            value = self._tools[name](*args, **kwargs)
+            if self._is_late:
+                raise Expired
+            if call.name not in self._tools:
+                raise NameError(f"there is no tool named {call.name!r}")
+            value = self._tools[call.name](*call.args, **call.kwargs)
             if inspect.isawaitable(value):
                 value = self._wait_for(value, until)
             check_deadline(until)
-            return protocol.request("value", None, self._shipper.pack(value))
+            return frame_request(protocol.CallbackReturned(call.number), self._shipper.pack(value))
         except Expired:
-            return protocol.request("interrupt")
+            return frame_request(protocol.CallbackInterrupted(call.number))
         except Exception as error:  # Its traceback and attributes may hold secrets, so they stay here.
-            return protocol.request("error", failures.outline(error))
+            return frame_request(protocol.CallbackRaised(call.number, outline(error)))
 
 
 def _read_result(message: Message) -> RunResult:
     match message.value:
         case (value, None | dict() as failure, list(denials), list(images)) if (
-            message.kind == protocol.RESULT
+            message.kind == Answer.RESULT
             and not message.has_records
             and all(isinstance(image, bytes) and image.startswith(_PNG) for image in images)
         ):
-            error = None if failure is None else failures.rebuild(failure)
+            error = None if failure is None else rebuild(failure)
             traceback = failure.get("traceback") if failure else ""
             with contextlib.suppress(TypeError):
                 return RunResult(
                     value=value,
                     error=error,
                     traceback=traceback.rstrip() if isinstance(traceback, str) else "",
-                    denials=failures.rebuild_denials(denials),
+                    denials=rebuild_denials(denials),
                     images=images,
                 )
     raise SandBoxProtocolError("the sandbox sent an invalid result")
@@ -316,14 +316,11 @@ class AsyncInterpreter:
         timeout: float | None = None,
         preload: Sequence[str] = (),
     ) -> None:
-        from pinfold._workers.host.threads import in_thread
-
-        self._in_thread = in_thread
         self._plain = Interpreter(policy, tools=tools, timeout=timeout, preload=preload)
         self.policy, self.tools = self._plain.policy, self._plain.tools
 
     async def __aenter__(self) -> Self:
-        await self._in_thread(self._plain.__enter__)
+        await in_thread(self._plain.__enter__)
         return self
 
     async def __aexit__(self, *exception: object) -> None:
@@ -343,10 +340,10 @@ class AsyncInterpreter:
                 self._plain._wait_for = lambda awaitable, until: _wait_on(loop, awaitable, until)
                 return self._plain.run(code, inputs, timeout=timeout)
 
-        return await self._in_thread(run)
+        return await in_thread(run)
 
     async def reset(self) -> None:
-        await self._in_thread(self._plain.reset)
+        await in_thread(self._plain.reset)
 
     async def close(self) -> None:
-        await self._in_thread(self._plain.close)
+        await in_thread(self._plain.close)

@@ -1,4 +1,4 @@
-"""How an exception leaves a sandbox: `describe` turns it into data inside, and `rebuild` makes a new one outside.
+"""Makes an exception from its description, which may be hostile.
 
 Only a class that the caller has already loaded is used, and none of its constructors runs.
 """
@@ -6,7 +6,6 @@ Only a class that the caller has already loaded is used, and none of its constru
 import abc
 import contextlib
 import functools
-import os
 import types
 from collections.abc import Callable
 from typing import Any
@@ -14,17 +13,12 @@ from typing import Any
 from pinfold._errors import (
     Denial,
     SandBoxBaseExceptionError,
-    SandBoxError,
     SandBoxProtocolError,
     restore_either,
-    sandbox_denials,
 )
-from pinfold._workers.wire.encode import encode
 
-_PINFOLD = os.path.dirname(os.path.dirname(os.path.dirname(__file__))) + "/"
-_MAX_TEXT = 100_000  # Characters of a message or a traceback.
 _MAX_MEMBERS = 1000  # Exceptions in a group, at all depths.
-_MAX_LINEAGE = 50
+MAX_LINEAGE = 50
 _MAX_NAME = 200
 _MAX_FIELDS = 200
 # A field that reaches into a value or has a computed width, or any large width, for `str.format` or `%`.
@@ -47,65 +41,7 @@ class RemoteTraceback(Exception):
     """The cause of a rebuilt exception. Its text is the traceback inside the sandbox."""
 
 
-def outline(error: BaseException) -> Description:
-    """Only the class and the message."""
-    try:
-        message = str(error)
-    except Exception:
-        message = "<the exception cannot be printed>"
-    lineage = [(str(cls.__module__), cls.__qualname__) for cls in type(error).__mro__ if issubclass(cls, BaseException)]
-    return {"lineage": lineage[-_MAX_LINEAGE:], "message": _cut(message)}
-
-
-def describe(error: BaseException, *, with_traceback: bool = True) -> Description:
-    description = outline(error)
-    attributes = {name: getattr(error, name, None) for name in _slots(type(error))} | vars(error)
-    description |= {
-        "args": error.args if _is_data(error.args) else None,
-        "attributes": {name: value for name, value in attributes.items() if _is_data(value)},
-        "denied": sandbox_denials(error),
-        "traceback": _cut(_format(error)) if with_traceback else "",
-    }
-    if isinstance(error, SandBoxError):
-        denials = getattr(error, "denials", None) or [error.denial]
-        description["denials"] = [denial.to_data() for denial in denials if isinstance(denial, Denial)]
-    if isinstance(error, SystemExit):
-        description["code"] = error.code if isinstance(error.code, int | None) else repr(error.code)
-    if isinstance(error, ExceptionGroup):
-        description["members"] = [describe(member, with_traceback=False) for member in error.exceptions[:100]]
-        description["args"] = (error.message,)
-        return description
-    # A class with its own __str__ may need attributes that could not come. That is tried here, not by the caller.
-    description["is_whole"] = False
-    with contextlib.suppress(Exception):
-        description["is_whole"] = str(_instantiate(type(error), description, [])) == str(error)
-    return description
-
-
-def _cut(text: str) -> str:
-    return text if len(text) <= _MAX_TEXT else f"{text[: _MAX_TEXT // 2]}\n[cut]\n{text[-_MAX_TEXT // 2 :]}"
-
-
-def _is_data(value: object) -> bool:
-    try:
-        return sum(map(len, encode(0, [[[value]]]))) < 10 * _MAX_TEXT
-    except Exception:
-        return False
-
-
-def _format(error: BaseException) -> str:
-    import traceback
-
-    summary = traceback.TracebackException.from_exception(error, lookup_lines=False)
-    pending = [summary]
-    while pending:
-        current = pending.pop()
-        current.stack[:] = [frame for frame in current.stack if not frame.filename.startswith(_PINFOLD)]
-        pending += filter(None, (current.__cause__, current.__context__, *(current.exceptions or ())))
-    return "".join(summary.format())
-
-
-def _slots(cls: type) -> list[str]:
+def slots_of(cls: type) -> list[str]:
     return [name for base, names in _SLOTS.items() if issubclass(cls, base) for name in names]
 
 
@@ -122,7 +58,7 @@ def _rebuild(description: Any, classes: dict[tuple[str, str], type], count: Call
     message = _text(description["message"])
     lineage = [
         (_text(module)[:_MAX_NAME], _text(name)[:_MAX_NAME])
-        for module, name in _list(description["lineage"])[:_MAX_LINEAGE]
+        for module, name in _list(description["lineage"])[:MAX_LINEAGE]
     ]
     module, name = lineage[0]
     error: Any
@@ -148,11 +84,11 @@ def _nearest(lineage: Any, classes: dict[tuple[str, str], type], description: De
         cls = restore_either(cls, lineage)
         with contextlib.suppress(TypeError):  # Classes of native extensions may refuse both ways.
             if key == lineage[0] and (members or description.get("is_whole")):
-                if _can_print(error := _instantiate(cls, description, members)):
+                if _can_print(error := instantiate(cls, description, members)):
                     return error
             if key == lineage[0] and cls.__str__ is BaseException.__str__:  # type: ignore[comparison-overlap]
-                return _instantiate(cls, description | {"args": None}, members)
-            error = _instantiate(_stand_in(cls, *lineage[0]), description, members)
+                return instantiate(cls, description | {"args": None}, members)
+            error = instantiate(_stand_in(cls, *lineage[0]), description, members)
             vars(error)["_description"] = description
             return error
     raise LookupError
@@ -186,7 +122,7 @@ def _may_unfold(value: object, formats: bool) -> bool:
     return hasattr(value, "__iter__") and not isinstance(value, bytes | bytearray)
 
 
-def _instantiate(cls: Any, description: Description, members: list[Any]) -> Any:
+def instantiate(cls: Any, description: Description, members: list[Any]) -> Any:
     args = description.get("args")
     args = args if isinstance(args, tuple) else (description["message"],)
     if members:
@@ -224,7 +160,7 @@ def _set_attributes(error: BaseException, attributes: dict[str, Any]) -> None:
         if name == "__notes__":
             vars(error)[name] = [_text(note) for note in _list(value)]
         elif not name.startswith("__") and name != "denial" and not callable(getattr(cls, name, None)):
-            if name not in _slots(cls):
+            if name not in slots_of(cls):
                 vars(error)[name] = value
 
 

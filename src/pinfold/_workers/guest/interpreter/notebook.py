@@ -1,4 +1,4 @@
-"""The half of `Interpreter` that is in the sandbox: runs source in `__main__`, as a notebook runs a cell."""
+"""The service behind `Interpreter`: runs source in `__main__`, as a notebook runs a cell."""
 
 import ast
 import contextlib
@@ -13,11 +13,17 @@ from typing import Any
 
 from pinfold._errors import Denial, SandBoxError, SandBoxProtocolError
 from pinfold._python import callers, denials
-from pinfold._workers.guest.worker import Pickled, Worker, encode_result, unpickle
-from pinfold._workers.wire import failures, protocol
-from pinfold._workers.wire.decode import decode, decode_header
-from pinfold._workers.wire.encode import Parts, encode
+from pinfold._workers.guest.link import Pickled, encode_result, unpickle
+from pinfold._workers.guest.worker import Worker
+from pinfold._workers.wire import protocol
+from pinfold._workers.wire.decode import decode
+from pinfold._workers.wire.encode import encode
+from pinfold._workers.wire.error_description import describe
+from pinfold._workers.wire.error_rebuilding import rebuild
 from pinfold._workers.wire.format import HEADER, Unsendable
+from pinfold._workers.wire.framing import Parts, read_header
+from pinfold._workers.wire.interpreter import Run
+from pinfold._workers.wire.protocol import Answer
 
 _MAX_DENIALS = 100
 _MAX_REPR = 100_000  # Characters.
@@ -26,11 +32,16 @@ _CHECKED_SIZE = 2**20
 images: list[bytes] = []  # Of the current run.
 
 
+def serve(worker: Worker) -> None:
+    worker.serve({Run: Notebook(worker).run})
+
+
 class Notebook:
     def __init__(self, worker: Worker) -> None:
         self._worker = worker
         self._namespace = vars(sys.modules["__main__"])
         self._numbers = itertools.count(1)
+        self._callback_numbers = itertools.count()
         self._tools: dict[str, Callable[..., object]] = {}
         self._denials: dict[Denial, None] = {}
         self._talking = threading.RLock()  # One exchange at a time, whichever thread calls a tool.
@@ -38,10 +49,10 @@ class Notebook:
         denials.listen(self._note)
         signal.signal(signal.SIGINT, self._interrupt)
 
-    def run(self, source: str, tools: list[str], inputs: Pickled) -> Parts:
+    def run(self, request: Run, inputs: Pickled) -> Parts:
         self._denials.clear()
         images.clear()
-        self._offer(tools)
+        self._offer(request.tools)
         signal.signal(signal.SIGINT, self._interrupt)  # The last run may have changed it.
         value = failure = None
         try:
@@ -49,7 +60,7 @@ class Notebook:
                 self._is_running = self._is_interruptible = True
                 self._namespace.update(unpickle(inputs))
                 try:
-                    value = self._execute(source)
+                    value = self._execute(request.source)
                 finally:
                     _collect_figures(value)
                 value = _as_data(value)
@@ -57,14 +68,14 @@ class Notebook:
                 self._is_interruptible = False
         except BaseException as error:
             self._is_interruptible = False
-            value, failure = None, failures.describe(error)
+            value, failure = None, describe(error)
         with self._talking:
             self._is_running = False
         denied = [denial.to_data() for denial in list(self._denials)]
         try:
-            return encode_result(protocol.RESULT, (value, failure, denied, images))
+            return encode_result(Answer.RESULT, (value, failure, denied, images))
         except SandBoxProtocolError as error:  # Each part was within the limits, but not all together.
-            return encode(protocol.RESULT, (None, failures.describe(error), denied, []))
+            return encode(Answer.RESULT, (None, describe(error), denied, []))
 
     def _execute(self, source: str) -> object:
         name = f"<run {next(self._numbers)}>"
@@ -101,17 +112,18 @@ class Notebook:
 
     def _make_tool(self, name: str) -> Callable[..., object]:
         def tool(*args: object, **kwargs: object) -> object:
-            verb, failure, pickled = self._exchange(encode_result(protocol.TOOL, (name, args, kwargs)))
-            if verb == "interrupt":
+            call = protocol.Callback(next(self._callback_numbers), name, args, kwargs)
+            reply, pickled = self._exchange(encode_result(Answer.CALLBACK, tuple(call)))
+            if isinstance(reply, protocol.CallbackInterrupted):
                 raise KeyboardInterrupt
-            if verb == "error":
-                raise failures.rebuild(failure)
+            if isinstance(reply, protocol.CallbackRaised):
+                raise rebuild(reply.description)
             return unpickle(pickled)
 
         tool.__name__ = tool.__qualname__ = name
         return tool
 
-    def _exchange(self, call: Parts) -> tuple[str, Any, Pickled]:
+    def _exchange(self, call: Parts) -> tuple[Any, Pickled]:
         with self._talking:
             if not self._is_running:
                 raise SandBoxError("a tool can be called only during a run")
@@ -138,7 +150,7 @@ def _is_library_loading() -> bool:
 
 def _collect_figures(value: object) -> None:
     if "matplotlib.figure" in sys.modules:
-        from pinfold._workers.guest import figures
+        from pinfold._workers.guest.interpreter import figures
 
         figures.collect(value)
 
@@ -146,10 +158,10 @@ def _collect_figures(value: object) -> None:
 def _as_data(value: object) -> object:
     """The value if the caller will accept it, else its repr. A message that the caller refuses would cost the state."""
     with contextlib.suppress(Unsendable, SandBoxProtocolError):
-        parts = encode(protocol.RESULT, (value,))
+        parts = encode(Answer.RESULT, (value,))
         if sum(map(len, parts)) < _CHECKED_SIZE:
             message = bytearray().join(parts)
-            decode(memoryview(message)[HEADER.size :], decode_header(message[: HEADER.size])[1])
+            decode(memoryview(message)[HEADER.size :], read_header(message[: HEADER.size])[1])
         return value
     text = repr(value)
     return text if len(text) <= _MAX_REPR else f"{text[:_MAX_REPR]}... [cut: {len(text) - _MAX_REPR:,} more characters]"

@@ -7,7 +7,7 @@ from typing import Any
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 
-from pinfold._workers.guest.notebook import images
+from pinfold._workers.guest.interpreter.notebook import images
 
 FigureCanvas = FigureCanvasAgg
 

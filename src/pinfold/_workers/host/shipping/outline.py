@@ -18,7 +18,7 @@ import types
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from pinfold._workers.guest.unpacking import Lines
+from pinfold._workers.wire.protocol import SourceLines
 
 _Function = ast.FunctionDef | ast.AsyncFunctionDef
 _Definition = _Function | ast.ClassDef
@@ -50,7 +50,7 @@ class Statement:
         return self._compile(self.node)
 
     @functools.cached_property
-    def packed(self) -> tuple[bytes, Lines]:
+    def packed(self) -> tuple[bytes, SourceLines]:
         numbers = range(self.node.lineno, (self.node.end_lineno or self.node.lineno) + 1)
         return marshal.dumps(self._code), {number: self._source[number - 1] for number in numbers}
 
@@ -167,7 +167,7 @@ class Outline:
     def _is_sandbox(self, decorator: ast.expr) -> bool:
         found = self._look_up(decorator.func if isinstance(decorator, ast.Call) else decorator)
         found = found.func if type(found) is functools.partial else found
-        return type(found) is types.FunctionType and found.__code__.co_filename.endswith("/_workers/host/decorator.py")
+        return type(found) is types.FunctionType and found.__code__.co_filename.endswith("/_workers/decorator.py")
 
     def _look_up(self, node: ast.expr) -> Any:
         if isinstance(node, ast.Attribute):

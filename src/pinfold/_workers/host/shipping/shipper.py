@@ -23,11 +23,11 @@ import cloudpickle
 
 from pinfold._errors import SandBoxProtocolError
 from pinfold._policy import Policy
-from pinfold._workers.guest import unpacking
-from pinfold._workers.host.outline import Outline, globals_of
+from pinfold._workers.host.shipping.outline import Outline, globals_of
+from pinfold._workers.wire.protocol import ModuleHeader, SourceLines, Unpacking
 
 _OUT_OF_BAND = 65536  # Larger buffers, such as arrays, are sent without a copy.
-_PINFOLD = os.path.dirname(os.path.dirname(os.path.dirname(__file__))) + "/"
+_PINFOLD = os.path.dirname(os.path.dirname(os.path.dirname(os.path.dirname(__file__)))) + "/"
 _HEADER = ("__name__", "__file__", "__package__", "__path__")
 _SCALARS = frozenset({type(None), bool, int, float, str, bytes})
 _CACHED_FUNCTION = type(functools.cache(len))
@@ -133,6 +133,19 @@ class _Call:
         return self._reduction
 
 
+class _GuestFunction(_Call):
+    """Unpickles as a function of `guest/unpacking.py`."""
+
+    def __init__(self, name: str) -> None:
+        super().__init__(getattr, Unpacking, name)
+
+    def __call__(self, *arguments: object) -> None:
+        raise NotImplementedError  # Pickle only insists that it is callable.
+
+
+_guest = functools.cache(_GuestFunction)  # One of each, so that a pickle names it once.
+
+
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def __init__(self, shipper: Shipper, file: io.BytesIO, is_in_band: Callable[[pickle.PickleBuffer], bool]) -> None:
         super().__init__(file, 5, is_in_band)
@@ -141,21 +154,21 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
     def reducer_override(self, obj: Any) -> Any:
         if not isinstance(obj, (type, types.FunctionType, _CACHED_FUNCTION)):
-            return (unpacking.own_environment, (obj is not os.environ,)) if type(obj) is _ENVIRON else NotImplemented
+            return (_guest("own_environment"), (obj is not os.environ,)) if type(obj) is _ENVIRON else NotImplemented
         entry = vars(obj).get("__sandbox__")
         if entry is not None and entry.wrapper is obj:
-            return unpacking.nested, (entry.function, not entry.may_run_under(self._shipper.policy))
+            return _guest("nested"), (entry.function, not entry.may_run_under(self._shipper.policy))
         is_imported = isinstance(obj.__module__, str) and self._shipper.is_imported(obj.__module__)
         if is_imported and obj.__module__ not in sandboxed:
             return super().reducer_override(obj)
         if (is_imported or not self._shipper.by_value) and (name := self._shipper.name_of(obj)):
             module, qualname, is_decorated = name
             namespace = self._namespace(module, {qualname.partition(".")[0]})
-            return unpacking.find_undecorated if is_decorated else unpacking.find, (namespace, qualname)
+            return _guest("find_undecorated") if is_decorated else _guest("find"), (namespace, qualname)
         if isinstance(obj, types.FunctionType):
             return self._reduce_function(obj)
         if not isinstance(obj, type):
-            return unpacking.cache, (obj.__wrapped__, obj.cache_parameters())
+            return _guest("cache"), (obj.__wrapped__, obj.cache_parameters())
         if is_imported or obj.__module__ not in sys.modules:
             return super().reducer_override(obj)
         # The public way, `register_pickle_by_value`, would change how the whole application pickles.
@@ -164,7 +177,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def _namespace(self, module: types.ModuleType, names: Iterable[str]) -> _Call:
         outline = None if self._shipper.is_imported(module.__name__) else _outline(module)
         if outline is None:
-            return _Call(unpacking.namespace_of_library, module.__name__)
+            return _Call(_guest("namespace_of_library"), module.__name__)
         statements, left_out = outline.needed_for(names)
         entries = sandboxed.get(module.__name__, {})
         refused = {
@@ -174,7 +187,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             if qualname not in entries or not entries[qualname].may_run_under(self._shipper.policy)
         }
         header = _header(vars(module))
-        return _Call(unpacking.define, header, [statement.packed for statement in statements], refused, left_out)
+        return _Call(_guest("define"), header, [statement.packed for statement in statements], refused, left_out)
 
     def _reduce_function(self, function: types.FunctionType) -> Reduction:
         code, lines, names, attribute_names = _pack_code(function.__code__, function.__code__.co_filename)
@@ -194,7 +207,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
                 if name in home and (not self._shipper.code_only or isinstance(home[name], _CODE))
             }
         closure = function.__closure__ or ()
-        cells = tuple(self._shared.setdefault(id(cell), _Call(unpacking.make_cell)) for cell in closure)
+        cells = tuple(self._shared.setdefault(id(cell), _Call(_guest("make_cell"))) for cell in closure)
         contents = {
             index: _as_import(cell.cell_contents, attribute_names)
             for index, cell in enumerate(closure)
@@ -204,7 +217,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         attributes = {name: getattr(function, name) for name in copied} | vars(function)
         attributes.pop("__sandbox__", None)
         state = attributes, contents, variables
-        return unpacking.make_function, (code, lines, namespace, cells), state, None, None, unpacking.fill_function
+        return _guest("make_function"), (code, lines, namespace, cells), state, None, None, _guest("fill_function")
 
     def _has_statements(self, module: types.ModuleType, function: types.FunctionType) -> bool:
         is_from_file = function.__code__.co_filename == vars(module).get("__file__")
@@ -212,7 +225,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
 
 @functools.lru_cache(256)
-def _pack_code(code: types.CodeType, filename: str) -> tuple[bytes, unpacking.Lines, frozenset[str], frozenset[str]]:
+def _pack_code(code: types.CodeType, filename: str) -> tuple[bytes, SourceLines, frozenset[str], frozenset[str]]:
     """The code, its source lines, the globals that it reads and all the names in it."""
     codes = [code]
     for current in codes:
@@ -230,10 +243,10 @@ def _as_import(value: object, attribute_names: frozenset[str]) -> object:
     modules = ["os.path" if value is os.path else value.__name__]
     for module in modules:
         modules += [name for attribute in attribute_names if (name := f"{module}.{attribute}") in sys.modules]
-    return _Call(unpacking.import_for_program, *modules)
+    return _Call(_guest("import_for_program"), *modules)
 
 
-def _header(namespace: dict[str, Any]) -> unpacking.Header:
+def _header(namespace: dict[str, Any]) -> ModuleHeader:
     header = {name: namespace[name] for name in _HEADER if name in namespace}
     return header | ({"__path__": list(header["__path__"])} if "__path__" in header else {})
 

@@ -12,21 +12,10 @@ import typing
 from collections.abc import Iterator
 from typing import Any
 
-from pinfold._workers.wire.format import Malformed, Unsendable
+from pinfold._workers.wire.format import Record, Unsendable
 from pinfold._workers.wire.tables import Tables
 
 _MAX_LAZY_ITEMS = 65_536  # In all the ranges and networks of one model.
-
-
-class Record:
-    """An instance of a class of the program's. If `is_plain`, its content may stand in for it."""
-
-    __slots__ = ("content", "is_plain", "name")
-
-    def __init__(self, name: object, is_plain: object, content: object) -> None:
-        if not isinstance(name, str) or not isinstance(is_plain, bool):
-            raise Malformed("a record without a name")
-        self.name, self.is_plain, self.content = name, is_plain, content
 
 
 def rebuild(value: Any, hint: Any, tables: Tables) -> Any:

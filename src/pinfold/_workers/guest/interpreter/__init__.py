@@ -1,0 +1,1 @@
+"""The half of `Interpreter` that is in the sandbox."""

@@ -1,0 +1,49 @@
+"""The first process of a sandbox. It runs no code of the program's but preloaded modules, and forks the workers."""
+
+import gc
+import os
+import sys
+import types
+
+from pinfold._workers.guest.fork_server import ForkServer
+from pinfold._workers.guest.link import Link
+from pinfold._workers.guest.worker import Worker
+from pinfold._workers.wire.error_description import describe
+from pinfold._workers.wire.protocol import CHANNEL, Answer, Setup
+
+
+def main() -> None:
+    os.set_inheritable(CHANNEL, False)
+    link = Link()
+    setup: Setup = link.receive()[0]
+    sys.path[:] = setup.path
+    sys.argv[:] = [""]
+    sys.modules["__main__"] = types.ModuleType("__main__")
+    worker = Worker(link)
+    try:
+        for module in (*setup.preload, setup.service):
+            __import__(module)
+    except BaseException as error:
+        link.send(Answer.ERROR, describe(error))
+        return
+    link.send(Answer.RESULT, None)
+    sys.stdout.flush()
+    sys.stderr.flush()
+    gc.freeze()  # A collection in a worker would otherwise copy every page.
+    if setup.shares_channel:
+        _fork_one_after_another()
+    elif not ForkServer(link).serve():
+        return
+    worker.adopt_process()
+    sys.modules[setup.service].serve(worker)
+
+
+def _fork_one_after_another() -> None:
+    """Returns in each new worker. The first one that fails ends the sandbox."""
+    while pid := os.fork():
+        if status := os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]):
+            os._exit(status if status > 0 else 128 - status)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,251 @@
+"""The application's handles on a sandbox and on the fork server in it.
+
+A fork server shares its sandbox with hostile code, so it is asked but not believed. What must happen for certain is
+done by the supervisor: it sweeps the sandbox when its last worker ends, and closes it if the server does not obey.
+"""
+
+import atexit
+import contextlib
+import itertools
+import os
+import signal
+import sys
+import threading
+import weakref
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from pinfold._errors import Denial, SandBoxCrashError, SandBoxError, SandBoxProtocolError, SandBoxTimeoutError
+from pinfold._os.launcher.handle import Sandbox
+from pinfold._policy import Policy
+from pinfold._workers.host.channel import Channel, Closed, socket_pair
+from pinfold._workers.host.deadlines import Expired, deadline, uncancelled
+from pinfold._workers.host.limits import limit_error
+from pinfold._workers.wire.error_rebuilding import rebuild
+from pinfold._workers.wire.framing import frame_request
+from pinfold._workers.wire.protocol import COMMAND, REPLY, Answer, Command, Setup
+
+START_SECONDS = 60.0  # For starting, and for the imports before a first call.
+CALLS = "pinfold._workers.guest.calls"  # The service that calls functions.
+# What a worker loads on first use. A sandbox whose workers serve only once preloads it.
+FOR_RESULTS = ("msgspec", "pinfold._workers.wire.kinds", "traceback")
+_OBEY_SECONDS = 5.0
+_OBEY_SECONDS_WHEN_ALONE = 1.0  # Then closing the sandbox harms no other call.
+
+_sandboxes: "weakref.WeakSet[WorkerSandbox]" = weakref.WeakSet()
+
+
+class ForkServerLost(SandBoxCrashError):
+    """It happened before any request was sent, so another sandbox can be tried."""
+
+
+class ForkServer:
+    """The channel to a process that forks workers. Its sandbox's lock guards it."""
+
+    def __init__(self, channel: Channel) -> None:
+        self.channel = channel
+        self._replies_due = 0
+
+    def command(self, command: Command, number: int, seconds: float | None, descriptors: Sequence[int]) -> int:
+        """The reply. Without `seconds` it is not awaited, and the next command skips it."""
+        with uncancelled():
+            self.channel.send([COMMAND.pack(command, number)], deadline(seconds or _OBEY_SECONDS), descriptors)
+            self._replies_due += 1
+            if seconds is None:
+                return 0
+            size, self._replies_due = self._replies_due * REPLY.size, 0
+            return int(REPLY.unpack(self.channel.receive_bytes(size, deadline(seconds))[-REPLY.size :])[0])
+
+
+class Process(NamedTuple):
+    """A worker, as its sandbox knows it."""
+
+    server: ForkServer
+    number: int
+    channel: Channel
+
+
+class WorkerSandbox:
+    def __init__(
+        self,
+        policy: Policy,
+        service: str,
+        *,
+        preload: Sequence[str] = (),
+        python_args: Sequence[str] = (),
+        environment: Mapping[str, str] | None = None,
+        host_environment: Mapping[str, str] | None = None,
+        path: Sequence[str] | None = None,
+        may_import: bool = True,
+    ) -> None:
+        """Returns while the sandbox starts.
+
+        `service` names the module that the workers run. `host_environment` replaces `os.environ` as what `env=` rules
+        choose from. `path` replaces the application's `sys.path`. Without `may_import`, nothing on it becomes readable.
+        """
+        self.policy = policy
+        self.preload = preload
+        self.in_use: set[object] = set()  # The processes that the application needs. When none is left, all are killed.
+        self._lock = threading.Lock()
+        self._numbers = itertools.count()
+        self._ahead: Process | None = None
+        self._limit_reached: Denial | None = None
+        path = [os.path.abspath(entry) for entry in (sys.path if path is None else path) if isinstance(entry, str)]
+        self._setup: Setup | None = Setup(service, path, list(preload))
+        with open(os.devnull, "wb") as nowhere:  # The application's stdout may carry a protocol.
+            self.box = Sandbox(
+                policy,
+                python_args=python_args,
+                import_roots=path if may_import else (),
+                modules=preload,
+                environment=environment,
+                host_environment=host_environment,
+                learn_file=policy.learn_file if policy.learning else None,
+                stdout=nowhere.fileno(),
+            )
+        self.server = ForkServer(Channel(self.box.channel))
+        self._close = weakref.finalize(self, self.box.close)
+        self._close.atexit = False  # Pools end their workers first.
+        _sandboxes.add(self)
+
+    @property
+    def is_open(self) -> bool:
+        return self._close.alive
+
+    def close(self) -> None:
+        self._close()
+        self._ahead = None
+
+    def start(self) -> None:
+        with self._lock, uncancelled():
+            if self._setup is None:
+                return
+            setup, self._setup = self._setup, None
+            try:
+                self.box.wait_started()
+                greet(self.server.channel, setup)
+            except Closed:
+                self._lose()
+                if self._limit_reached:
+                    raise limit_error(self._limit_reached) from None
+                raise SandBoxCrashError("the sandbox ended while it was starting; its reason is on stderr") from None
+            except BaseException:
+                self.close()
+                raise
+
+    def fork(self, server: ForkServer | None = None) -> Process:
+        if server is None and (ahead := self._ahead):
+            self._ahead = None
+            if self.is_open and not ahead.channel.has_hung_up():
+                return ahead
+            self.end(ahead)
+        return self._fork(server or self.server, _OBEY_SECONDS)
+
+    def fork_ahead(self) -> None:
+        """Have the next worker made meanwhile, without waiting for it."""
+        with contextlib.suppress(OSError, SandBoxError):  # `fork` will try again, and report it.
+            self._ahead = self._fork(self.server, None)
+
+    def _fork(self, server: ForkServer, seconds: float | None) -> Process:
+        self.start()
+        with contextlib.ExitStack() as theirs, contextlib.ExitStack() as ours:
+            connection, far_end = socket_pair()
+            ours.enter_context(connection)
+            descriptors, pipes = [theirs.enter_context(far_end).fileno()], []
+            for _ in ("stdout", "stderr"):
+                reader, writer = os.pipe()
+                ours.callback(os.close, reader)
+                theirs.callback(os.close, writer)
+                pipes.append(reader)
+                descriptors.append(writer)
+            with self._lock:
+                number = next(self._numbers)
+                failure = self._command(server, Command.FORK, number, seconds, descriptors)
+                if failure is None:
+                    raise ForkServerLost("the sandbox ended before the call could start")
+                if failure:
+                    limit = self.policy.rule_for("limit-processes")
+                    hint = f"; '{limit.text}' also counts the process that starts the workers" if limit else ""
+                    raise SandBoxError(f"cannot start a worker: {os.strerror(failure)}{hint}")
+                self.in_use.add(number)
+            ours.pop_all()
+        return Process(server, number, Channel(connection, pipes))
+
+    def interrupt(self, process: Process) -> None:
+        with self._lock:
+            self._command(process.server, Command.INTERRUPT, process.number, _OBEY_SECONDS_WHEN_ALONE)
+
+    def restart_cpu_count(self) -> None:
+        if self.policy.rule_for("limit-cpu"):
+            with contextlib.suppress(SandBoxError):  # The call will find that the sandbox is gone.
+                self.box.restart_cpu_count()
+
+    def end(self, process: Process) -> int | None:
+        """Kill a worker. Returns its exit status, or None if its fork server is lost."""
+        if not self.is_open:
+            return None
+        with self._lock:
+            self.in_use.discard(process.number)
+            if self.in_use:
+                return self._command(process.server, Command.END, process.number, _OBEY_SECONDS)
+            try:
+                self.box.sweep()
+            except (OSError, SandBoxError):
+                self._lose()
+            return self._command(process.server, Command.END, process.number, _OBEY_SECONDS_WHEN_ALONE)
+
+    def _command(
+        self, server: ForkServer, command: Command, number: int, seconds: float | None, descriptors: Sequence[int] = ()
+    ) -> int | None:
+        """The reply, or None if the server is lost. The loss of the first one closes the sandbox."""
+        if not self.is_open:
+            return None
+        try:
+            return server.command(command, number, seconds, descriptors)
+        except (OSError, ValueError, Closed, Expired, SandBoxProtocolError):
+            if server is self.server:
+                self._lose()
+            server.channel.close()
+            return None
+        except BaseException:  # Such as Ctrl-C. The reply would be taken for that of the next command.
+            self.close()
+            raise
+
+    def _lose(self) -> None:
+        with contextlib.suppress(OSError, SandBoxError):
+            if self.is_open and (outcome := self.box.outcome(0.2)):
+                self._limit_reached = outcome.denial
+        self.close()
+
+    def explain_death(self, status: int | None) -> SandBoxCrashError:
+        if status is None:
+            self._lose()
+        if self._limit_reached:
+            return limit_error(self._limit_reached)
+        if status is None:
+            return SandBoxCrashError("the sandbox ended during the call")
+        if status >= 0:
+            return SandBoxCrashError(f"the worker exited with status {status} during the call")
+        name = signal.Signals(-status).name if -status in set(signal.Signals) else f"signal {-status}"
+        return SandBoxCrashError(f"the worker was killed by {name} during the call")
+
+
+def greet(channel: Channel, setup: Setup) -> None:
+    """Send a sandbox its first request, and wait until it is ready."""
+    try:
+        channel.send(frame_request(setup), deadline(START_SECONDS))
+        answer = channel.receive(deadline(START_SECONDS))
+    except Expired:
+        raise SandBoxTimeoutError(f"the sandbox did not start within {START_SECONDS:g} s") from None
+    if answer.kind != Answer.RESULT:
+        raise rebuild(answer.value)
+
+
+@atexit.register
+def _close_all() -> None:
+    for sandbox in list(_sandboxes):
+        sandbox.close()
+
+
+# In a forked copy of the application this only lets go of the sandboxes, which stay the parent's.
+os.register_at_fork(after_in_child=_close_all)
