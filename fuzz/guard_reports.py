@@ -33,7 +33,7 @@ def lines_of(data: bytes, folder: str) -> list[bytes]:
     lines = data.split(b"\n")[:4]
     for line in [line for line in lines if len(line) >= 3]:
         target = TARGETS[line[1] % len(TARGETS)].replace("FOLDER", folder)
-        access = "\t".join([ACTIONS[line[0] % len(ACTIONS)], target, "{}", DETAILS[line[2] % len(DETAILS)]])
+        access = "\t".join([ACTIONS[line[0] % len(ACTIONS)], target, "{}", DETAILS[line[2] % len(DETAILS)], "{}"])
         lines += [form.encode().replace(b"{}", line[3:]) for form in (access, access + "\t{}" * 6)]
     return lines
 

@@ -36,8 +36,8 @@ def learned(*events):
     return [rule.text for rule in Policy.load("policy").rules if rule not in before]
 
 
-def kernel(action, target, detail=""):
-    return Event(action, target, "tool", detail=detail, layer="kernel")
+def kernel(action, target, detail="", given=""):
+    return Event(action, target, "tool", detail=detail, layer="kernel", given=given)
 
 
 def touched(action, *names, detail=""):
@@ -122,6 +122,58 @@ def test_a_path_behind_a_link_of_the_project_keeps_that_name():
     events = touched("read", "../disk/a")
     Path("data").symlink_to("../disk")
     assert learned(*events) == ["expose-ro=./data/a"]
+
+
+def opened(*names):
+    return [kernel("read", os.path.realpath(name), given=str(name)) for name in names]
+
+
+def test_a_path_is_written_through_the_links_that_the_program_took():
+    touched("read", "releases/7/app.ini", *numbered("releases/7/pages/{}", 5))
+    Path("current").symlink_to("releases/7")
+    found = learned(*opened("current/app.ini", *numbered("current/pages/{}", 5)))
+    assert found == ["expose-ro=./current/app.ini", "expose-ro=./current/pages"]
+
+
+def test_a_spelling_that_leads_elsewhere_is_not_believed():
+    events = touched("read", "a")
+    touched("read", "secret")
+    assert learned(Event("read", events[0].target, given="secret"), *events) == ["expose-ro=./a"]
+
+
+def test_only_a_path_that_does_not_depend_on_the_working_directory_is_tied_to_the_policy(folder):
+    touched("read", "relative", "a b/absolute", "both", "repo/inside")
+    events = opened("relative", folder / "a b/absolute", "both", folder / "both")
+    events += [kernel("look", f"{folder}/repo", "chdir", f"{folder}/repo")]
+    events += [kernel("read", f"{folder}/repo/inside", given="inside")]
+    assert learned(*events) == [
+        'expose-ro="${POLICY_DIR}/a b/absolute"',
+        "expose-ro=./both",
+        "expose-ro=./relative",
+        "expose-ro=${POLICY_DIR}/repo/inside",
+    ]
+
+
+def test_a_policy_in_another_directory_names_paths_from_its_own(folder):
+    events = touched("read", "conf/near", "data/far", "~/.toolrc", "../apart/file")
+    policy = Policy.parse("").for_learning()
+    learner = Learner("conf/policy", policy, file_rules(policy))
+    for event in events:
+        learner.observe(event)
+    learner.close(True)
+    assert [rule.text for rule in Policy.load("conf/policy").rules_for("expose-ro")] == [
+        f"expose-ro={folder.parent}/apart/file",
+        "expose-ro=~/.toolrc",
+        "expose-ro=${POLICY_DIR}/near",
+        "expose-ro=${POLICY_DIR}/../data/far",
+    ]
+
+
+@pytest.mark.parametrize("target", ["udp|192.0.2.53|53", "tcp|127.0.0.53|53", "tcp|2001:db8::53|853"])
+def test_a_name_server_is_never_granted(target, capsys):
+    found = learned(kernel("connect", target), kernel("connect", "tcp|192.0.2.53|443"))
+    assert found == ["net=ALLOW|tcp|192.0.2.53|443|OUT"]
+    assert "asked the name server" in capsys.readouterr().err
 
 
 def test_names_are_written_in_place_of_addresses():

@@ -10,8 +10,14 @@ if TYPE_CHECKING:
 SUFFIXES = (".py", ".pyc", ".so")
 
 
+def is_bytecode_cache(path: str) -> bool:
+    """`__pycache__`, or a file of the import system's in it. Others keep files there too, as numba does."""
+    directory, _, name = path.rpartition("/")
+    return name == "__pycache__" or (directory.endswith("/__pycache__") and ".pyc." in name + ".")
+
+
 def find(roots: list[str], modules: list[str]) -> "Iterator[tuple[str, bool]]":
-    """Each source file and folder (then with True) of the modules, and of the packages above them."""
+    """Each source file and directory (then with True) of the modules, and of the packages above them."""
     for module in modules:
         if module == "*":
             for root in roots:
@@ -24,33 +30,33 @@ def find(roots: list[str], modules: list[str]) -> "Iterator[tuple[str, bool]]":
             yield from _module(root, names)
 
 
-def _module(folder: str, names: list[str]) -> "Iterator[tuple[str, bool]]":
-    base = f"{folder}/{names[0]}"
-    found = [*_files(folder, names[0])]
+def _module(directory: str, names: list[str]) -> "Iterator[tuple[str, bool]]":
+    base = f"{directory}/{names[0]}"
+    found = [*_files(directory, names[0])]
     if os.path.isdir(base):
         inner = [*_module(base, names[1:]), *_files(base, "__init__")] if names[1:] else [*_walk(base)]
         found += inner
     if found:
-        yield folder, True
+        yield directory, True
         yield from found
 
 
-def _files(folder: str, name: str) -> "Iterator[tuple[str, bool]]":
+def _files(directory: str, name: str) -> "Iterator[tuple[str, bool]]":
     import _imp
 
     for suffix in (".py", ".pyc", *_imp.extension_suffixes()):
-        if os.access(f"{folder}/{name}{suffix}", os.F_OK):
-            yield f"{folder}/{name}{suffix}", False
-    cached = f"{folder}/__pycache__/{name}.{sys.implementation.cache_tag}.pyc"
+        if os.access(f"{directory}/{name}{suffix}", os.F_OK):
+            yield f"{directory}/{name}{suffix}", False
+    cached = f"{directory}/__pycache__/{name}.{sys.implementation.cache_tag}.pyc"
     if os.access(cached, os.F_OK):
         yield cached, False
 
 
-def _walk(folder: str, packages_only: bool = False) -> "Iterator[tuple[str, bool]]":
-    """Sources only: a package's folder may also hold data and secrets, and those need a rule."""
+def _walk(directory: str, packages_only: bool = False) -> "Iterator[tuple[str, bool]]":
+    """Sources only: a package's directory may also hold data and secrets, and those need a rule."""
     found = []
     try:
-        with os.scandir(folder) as entries:
+        with os.scandir(directory) as entries:
             for entry in entries:
                 if entry.name.endswith(SUFFIXES):
                     found.append((entry.path, False))
@@ -60,7 +66,7 @@ def _walk(folder: str, packages_only: bool = False) -> "Iterator[tuple[str, bool
     except OSError:
         return
     if found:
-        yield folder, True
+        yield directory, True
         yield from found
 
 
@@ -71,6 +77,6 @@ def _editable_roots(name: str) -> list[str]:
         if getattr(finder, "__module__", "").startswith("__editable__"):
             spec = finder.find_spec(name, None)
             if spec and spec.origin:
-                folder = os.path.dirname(spec.origin)
-                roots.append(os.path.dirname(folder) if spec.submodule_search_locations else folder)
+                directory = os.path.dirname(spec.origin)
+                roots.append(os.path.dirname(directory) if spec.submodule_search_locations else directory)
     return roots

@@ -19,10 +19,11 @@ READABLE = {
     "name lookups": "/etc/hosts /etc/resolv.conf /etc/nsswitch.conf /etc/host.conf /etc/gai.conf /etc/services "
     "/etc/protocols",
     "the terminal": "/etc/terminfo /usr/share/terminfo /etc/inputrc",
-    "the system's name": "/etc/os-release",
+    "the system's name": "/etc/os-release /etc/debian_version /etc/lsb-release /etc/redhat-release /etc/alpine-release",
     "CPU and memory facts": (
         "/proc/cpuinfo /proc/meminfo /proc/stat /proc/loadavg /proc/sys/vm/overcommit_memory /sys/devices/system/cpu "
         "/sys/devices/system/node /sys/kernel/mm/transparent_hugepage /sys/fs/cgroup/cpu.max /sys/fs/cgroup/memory.max "
+        "/sys/fs/cgroup/cgroup.controllers /sys/fs/cgroup/cpuset.cpus.effective /sys/fs/cgroup/memory.high "
         "/sys/fs/cgroup/cpu/cpu.cfs_quota_us /sys/fs/cgroup/cpu/cpu.cfs_period_us"
     ),
     "the process's own facts": "/proc/self",

@@ -13,6 +13,7 @@ from pinfold._learn.observations import Observations
 from pinfold._learn.render import render
 from pinfold._policy import Policy
 from pinfold._policy.capabilities import capabilities_of
+from pinfold._policy.decisions import Rules
 from pinfold._policy.decisions.files import FileRules
 from pinfold._policy.language.parser import MAX_SIZE, encoding_of
 
@@ -22,16 +23,16 @@ class Learner:
         self._name = os.path.join(policy.directory, path)
         self._path = os.path.realpath(self._name)
         self._shown = self._name.removeprefix(policy.directory + "/")
-        self._files = files
+        self._this_run = Rules(policy, files)
         self._empty = Policy(rules=(), directory=policy.directory)
         self._seen = Observations(has_kernel=capabilities_of(policy).has_kernel)
-        folder = os.path.dirname(self._path)
+        directory = os.path.dirname(self._path)
         exists = os.path.exists(self._path)
-        if not os.path.isdir(folder):
+        if not os.path.isdir(directory):
             raise SandBoxError(f"cannot learn into {self._shown!r}: its folder does not exist")
         if exists and not os.path.isfile(self._path):
             raise SandBoxError(f"cannot learn into {self._shown!r}: it is not a regular file")
-        if not os.access(folder, os.R_OK | os.W_OK) or (exists and not os.access(self._path, os.W_OK)):
+        if not os.access(directory, os.R_OK | os.W_OK) or (exists and not os.access(self._path, os.W_OK)):
             raise SandBoxError(f"cannot learn into {self._shown!r}: it or its folder is not writable")
         self._current_policy()
         _say(f"learning into '{self._shown}': everything is allowed except what DENY, ignore and unenv rules forbid")
@@ -45,7 +46,7 @@ class Learner:
             needs, added = self._update(complete)
         except (OSError, ConfigSyntaxError) as error:
             # The run may have been long, so what it showed is not thrown away.
-            lines = render(Needs(self._seen, self._empty, self._files), "", complete)
+            lines = render(Needs(self._seen, self._this_run, self._empty, self._name), "", complete)
             _say(f"cannot update '{self._shown}': {getattr(error, 'strerror', error)}; the run needed these rules:")
             print(*lines, sep="\n", file=sys.stderr)
             raise SandBoxError(f"nothing was added to {self._shown!r}") from None
@@ -60,6 +61,8 @@ class Learner:
             _say(f"'{self._shown}' needs no new rule")
         for need in needs.unmet:
             _say(f"not granted: {need}")
+        for note in needs.hidden:
+            _say(f"hidden: {note}")
         if not complete:
             cause = "made too many different accesses" if self._seen.overflowed else "failed or was interrupted"
             _say(f"the run {cause}, so the policy may be incomplete")
@@ -73,11 +76,11 @@ class Learner:
         return policy
 
     def _update(self, complete: bool) -> tuple[Needs, list[str]]:
-        # The file is replaced, so the lock is on its folder, which stays.
-        folder = os.open(os.path.dirname(self._path), os.O_RDONLY)
+        # The file is replaced, so the lock is on its directory, which stays.
+        directory = os.open(os.path.dirname(self._path), os.O_RDONLY)
         try:
-            fcntl.flock(folder, fcntl.LOCK_EX)
-            needs = Needs(self._seen, self._current_policy(), self._files)
+            fcntl.flock(directory, fcntl.LOCK_EX)
+            needs = Needs(self._seen, self._this_run, self._current_policy(), self._name)
             try:
                 with open(self._path, "rb") as file:
                     content, status = file.read(), os.fstat(file.fileno())
@@ -93,7 +96,7 @@ class Learner:
                 self._replace(content + addition.encode(encoding), status)
             return needs, lines
         finally:
-            os.close(folder)
+            os.close(directory)
 
     def _replace(self, content: bytes, status: os.stat_result | None) -> None:
         if len(content) > MAX_SIZE:

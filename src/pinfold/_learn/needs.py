@@ -1,7 +1,10 @@
-"""Turns what a run did into the rules that a policy still lacks for it."""
+"""Turns what a run did into the rules that a policy still lacks for it.
+
+For each access of the run, the decisions are asked whether the next run would be refused it, under the policy as it
+has grown so far. So no rule is written that another rule, or something that is always granted, makes needless.
+"""
 
 import os
-import re
 import sys
 
 from pinfold._errors import printable
@@ -9,71 +12,92 @@ from pinfold._facts import programs
 from pinfold._facts.file_grants import Program, file_rules
 from pinfold._facts.links import home, resolve
 from pinfold._facts.local_modules import SUFFIXES
+from pinfold._learn import hidden, network_needs
+from pinfold._learn.next_run import refusal
 from pinfold._learn.observations import Access, Observations
-from pinfold._learn.paths import PathChooser, files_read
-from pinfold._policy import Policy, Rule, addresses, portable_path, quote
-from pinfold._policy.addresses import normal_name
+from pinfold._learn.path_fields import PathFields
+from pinfold._learn.paths import PathChooser, refused_reads
+from pinfold._policy import Policy, Rule, portable_path, quote
 from pinfold._policy.capabilities import capabilities_of
-from pinfold._policy.decisions.files import FileRules, is_within, lineage
+from pinfold._policy.decisions import Rules
+from pinfold._policy.decisions.file_operations import Execute
+from pinfold._policy.decisions.files import is_within
 from pinfold._policy.language import call_table, keys
 from pinfold._policy.language.eval_rules import EvalRules, profiles
 from pinfold._policy.language.syntax import Mistake
-from pinfold._policy.rule import is_variable_name
 
 # The launcher sets these itself.
 _OWN_VARIABLES = ("TMPDIR", "PINFOLD_SESSION", "RES_OPTIONS")
-_FIRST_CLIENT_PORT = 32768  # From here up, kernels choose the ports that a UDP server answers to.
-_ENDPOINT = re.compile(r"(tcp|udp)\|([^|]+)\|([0-9]{1,5})")
+_PICKLE_HEADERS = (b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05")
+_MAX_NOTES = 5  # Of one kind.
 
 
 class Needs:
-    """`lines` holds each new rule, as a key and one item, with who needed it; `policy` grows along with it."""
+    """`lines` holds each new rule, as a key and one item, with who needed it; `policy` grows along with it.
 
-    def __init__(self, seen: Observations, policy: Policy, run_files: FileRules) -> None:
+    `unmet` says what the run needed and no rule may grant. `hidden` says what `ignore=` kept from the run.
+    """
+
+    def __init__(self, seen: Observations, this_run: Rules, policy: Policy, policy_file: str) -> None:
         self.policy = policy
         self.lines: list[tuple[Rule, str]] = []
         self.unmet: list[str] = []
         self._seen = seen
+        self._this_run = this_run
+        self._policy_file = policy_file
+        self._fields = PathFields(seen, policy.directory, policy_file)
         self._pending: list[Rule] = []
-        self._own_folders = [grant.path for grant in run_files.grants if grant.purpose == "Pinfold's run folder"]
-        scripts = [grant.path for grant in run_files.grants if grant.purpose == "the program"]
+        grants = this_run.files.grants
+        self._run_directories = [grant.path for grant in grants if grant.purpose.startswith("Pinfold's run ")]
+        scripts = [grant.path for grant in grants if grant.purpose == "the program"]
         self._sources = scripts + [
-            grant.path
-            for grant in run_files.grants
-            if grant.purpose == "sources of allowed modules" and grant.access == "read"
+            grant.path for grant in grants if grant.purpose == "sources of allowed modules" and grant.access == "read"
         ]
         self._python_path = [resolve(entry) for entry in os.environ.get("PYTHONPATH", "").split(":") if entry]
         self._roots = [*(map(os.path.dirname, scripts) if scripts else [policy.directory]), *self._python_path]
         # Each step sees what the earlier ones allow: an import grants sources, and a program grants its calls.
-        for step in (self._imports, self._local_modules, self._programs, self._calls, self._files, self._network):
+        for step in (
+            *(self._imports, self._local_modules, self._programs, self._calls, self._files, self._cached_pickles),
+            *(self._sockets, self._lookups, self._provider, self._variables, self._eval),
+        ):
             step()
-            self._settle()
-        self._provider()
-        self._variables()
-        self._eval()
-        self._settle()
+            self._take_in_pending()
+        self.hidden = _first_few(
+            [
+                f"{self._shown(path)} exists, but {rule} hid it from {who or 'the program'}"
+                for path, rule, who in hidden.by_ignore_rules(seen, this_run)
+            ]
+        )
 
-    def _add(self, key: str, field: str, who: str) -> None:
+    def _parsed(self, key: str, field: str) -> Rule | None:
         """Through the parser, so that nothing is written that would not load, or would load as more than one rule."""
         try:
-            (rule,) = keys.Line(key, field, "learned", self.policy.directory, "", os.environ).rules()
+            (rule,) = keys.Line(key, field, "learned", self.policy.directory, self._policy_file, os.environ).rules()
         except (Mistake, ValueError):
-            self.unmet.append(printable(f"no rule can express {key}={field} ({who})"))
-            return
-        self._pending.append(rule)
-        self.lines.append((rule, who))
+            return None
+        return rule
 
-    def _settle(self) -> None:
+    def _add(self, key: str, field: str, who: str) -> None:
+        if rule := self._parsed(key, field):
+            self._pending.append(rule)
+            self.lines.append((rule, who))
+        else:
+            self.unmet.append(printable(f"no rule can express {key}={field} ({who})"))
+
+    def _take_in_pending(self) -> None:
         if self._pending:
             rules = (*self.policy.rules, *self._pending)
             self.policy = Policy(rules=rules, directory=self.policy.directory, sources=self.policy.sources)
             self._pending = []
 
-    def _placed(self) -> FileRules:
-        return file_rules(self.policy, Program(sources=self._sources, import_roots=self._roots))
+    def _next_run(self) -> Rules:
+        return Rules(self.policy, file_rules(self.policy, Program(sources=self._sources, import_roots=self._roots)))
 
-    def _is_runs_own(self, path: str) -> bool:
-        return any(is_within(path, folder) for folder in self._own_folders)
+    def _is_in_run_directory(self, path: str) -> bool:
+        return any(is_within(path, directory) for directory in self._run_directories)
+
+    def _shown(self, path: str) -> str:
+        return portable_path(path, self.policy.directory, home())
 
     def _imports(self) -> None:
         wanted: dict[str, str] = {}
@@ -88,8 +112,8 @@ class Needs:
         wanted: dict[str, str] = {}
         listed = self._seen.made("list")
         # What the program listed for itself is exposed anyway.
-        searched = {path for path, access in listed.items() if access.python_details == ("import",)}
-        for path, access in files_read(self._seen, self._placed(), SUFFIXES).items():
+        searched = {path for path, access in listed.items() if access.is_only_for_imports}
+        for path, access in refused_reads(self._seen, self._next_run(), SUFFIXES).items():
             for root in self._roots:
                 name = path.removeprefix(root + "/").partition("/")[0].partition(".")[0]
                 if is_within(path, root) and os.path.dirname(path) in searched and name.isidentifier():
@@ -99,18 +123,16 @@ class Needs:
                 self._add("python-import", module, who)
 
     def _programs(self) -> None:
-        files = self._placed()
+        next_run = self._next_run()
         started = {path: access for path, access in self._seen.made("exec").items() if os.path.isfile(path)}
-        if self.policy.allows_system_programs:
-            if not any(map(files.deny_exec, started)):
-                return
-            # The first exec rule will take the system's programs away, so all are named.
-        else:
-            started = {path: access for path, access in started.items() if files.deny_exec(path)}
+        refused = {path: access for path, access in started.items() if refusal(next_run, Execute(path))}
+        # The first exec rule will take the system's programs away, so then all are named.
+        if not (refused and self.policy.allows_system_programs):
+            started = refused
         implied = {resolve(path) for program in started for path in programs.interpreters(program)}
         for path, access in sorted(started.items()):
             if path not in implied:
-                self._add("exec", _program_name(path, access) or self._portable(path), access.who)
+                self._add("exec", _program_name(path, access) or self._fields.field(path), access.who)
 
     def _calls(self) -> None:
         for name, access in sorted(self._seen.made("call").items()):
@@ -118,74 +140,49 @@ class Needs:
             if denial and not denial.rule:
                 self._add("python-api", f"ALLOW:{name}", access.who)
 
-    def _portable(self, path: str) -> str:
-        return portable_path(path, self.policy.directory, home())
-
     def _files(self) -> None:
-        chooser = PathChooser(self._seen, self._placed(), self._is_runs_own)
-        links = _links_in(self.policy.directory)
-        for key, paths in zip(("expose-ro", "expose-rw"), chooser.choose(), strict=True):
+        chooser = PathChooser(self._seen, self._this_run, self._next_run(), self._is_in_run_directory)
+        readable, writable = chooser.choose()
+        all_writable = [*writable, *(rule.value for rule in self.policy.rules_for("expose-rw"))]
+        for key, paths in (("expose-ro", readable), ("expose-rw", writable)):
             for path, access in paths.items():
-                # The program most likely came through the project's link, and that name moves with the project.
-                through = next((link + path[len(end) :] for link, end in links.items() if is_within(path, end)), path)
-                self._add(key, self._portable(through), access.who)
+                self._add(key, self._fields.field(path, all_writable), access.who)
         for path, (verb, access) in chooser.unmet.items():
-            self.unmet.append(
-                f"{access.who or 'the program'} {verb} {self._portable(path)}, which is too wide to grant"
-            )
+            self.unmet.append(f"{access.who or 'the program'} {verb} {self._shown(path)}, which is too wide to grant")
+
+    def _cached_pickles(self) -> None:
+        """A run that fills a cache does not read it. The next one will."""
+        denials = [self.policy.deny_call(name) for name in ("pickle.load", "pickle.loads", "pickle.Unpickler")]
+        if not any(denials) or any(denial and denial.rule for denial in denials):
+            return
+        for path, access in self._seen.made("write").items():
+            if _is_cached_pickle(path, self.policy.directory) and not self._is_in_run_directory(path):
+                self._add("python-api", "ALLOW:deserialization", f"{access.who}, to load its cache")
+                return
+
+    def _sockets(self) -> None:
+        for field, who in network_needs.for_sockets(self._seen, self._next_run(), self.unmet):
+            self._add("net", field, who)
+
+    def _lookups(self) -> None:
+        for field, who in network_needs.for_lookups(self._seen, self._next_run()):
+            self._add("net", field, who)
 
     def _provider(self) -> None:
-        """A view hides what the program only looked at. A rule for such a path would also let it be read."""
-        looks = self._seen.made("look")
-        if not (looks and self._seen.has_kernel and capabilities_of(self.policy).has_namespaces):
+        """A mount namespace hides what the program only looked at. A rule for such a path would let it be read too."""
+        if not (self._seen.made("look") and self._seen.has_kernel and capabilities_of(self.policy).has_namespaces):
             return
-        files = self._placed()
-        granted = (self.policy.directory, *(grant.path for grant in files.grants))
-        on_the_way = {folder for path in granted for folder in lineage(path)}
-        for path, access in looks.items():
-            if path in on_the_way or self._is_runs_own(path) or is_within(path, "/proc") or not files.deny_list(path):
-                continue
-            look = printable(f"{access.who.partition(', through ')[0]} looked at {self._portable(path)}")
-            if written := self.policy.rule_for("os-sandbox"):
-                self.unmet.append(f"{look}, which may seem missing under {written.text}")
-            else:
-                self._add("os-sandbox", "landlock", look)
-            return
-
-    def _network(self) -> None:
-        wanted: dict[tuple[str, str, str], dict[int, Access]] = {}
-        for action, direction in (("connect", "OUT"), ("listen", "IN")):
-            for target, access in self._seen.made(action).items():
-                endpoint = _ENDPOINT.fullmatch(target)
-                if not endpoint or (number := addresses.parse_address(endpoint[2])) is None:
-                    continue
-                protocol, address, port = endpoint.groups()
-                names = list(filter(None, map(normal_name, access.details)))
-                number = addresses.destination(number) if direction == "OUT" else number
-                for host in names or [addresses.format_address(number)]:
-                    denial = self.policy.network.deny(direction, protocol, address, int(port), [host])
-                    if denial and not denial.rule:
-                        wanted.setdefault((protocol, host, direction), {})[int(port)] = access
-        serves_udp = any(target.startswith("udp|") for target in self._seen.made("listen"))
-        for (protocol, host, direction), ports in wanted.items():
-            may_answer = serves_udp and (protocol, direction) == ("udp", "OUT")
-            fields = dict.fromkeys(self._port(port, may_answer) for port in sorted(ports))
-            self._add("net", f"ALLOW|{protocol}|{host}|{','.join(fields)}|{direction}", next(iter(ports.values())).who)
-        self._settle()
-        for name, access in self._seen.made("lookup").items():
-            denial = self.policy.deny_lookup(name)
-            if denial and denial.suggestion and normal_name(name) != "localhost":
-                self._add("net", f"ALLOW|tcp|{normal_name(name)}|0|OUT", f"{access.who}; only looked up")
-                self._settle()
-
-    def _port(self, port: int, may_answer: bool) -> str:
-        """The variable that held the port, if the program read one. A small number could be anything."""
-        holders = [name for name, value in os.environ.items() if value.strip() == str(port) and is_variable_name(name)]
-        read = self._seen.made("env")
-        likely = [name for name in holders if name in read and (port >= 1024 or "PORT" in name.upper())]
-        if port and likely:
-            return f"${{{likely[0]}}}"
-        return f"{_FIRST_CLIENT_PORT}-65535" if may_answer and port >= _FIRST_CLIENT_PORT else str(port)
+        next_run = self._next_run()
+        next_run.shown = [grant.path for grant in next_run.files.grants if grant.access != "list"]
+        looks = [
+            printable(f"{access.who.partition(', through ')[0]} looked at {self._shown(path)}")
+            for path, access in hidden.by_mount_namespace(self._seen, next_run)
+            if not self._is_in_run_directory(path)
+        ]
+        if written := self.policy.rule_for("os-sandbox"):
+            self.unmet += _first_few([f"{look}, which may seem missing under {written.text}" for look in looks])
+        elif looks:
+            self._add("os-sandbox", "landlock", looks[0])
 
     def _variables(self) -> None:
         wanted = {name: access.who for name, access in self._seen.made("env").items()}
@@ -204,11 +201,8 @@ class Needs:
         wanted: dict[object, tuple[Rule, str]] = {}
         for line, access in self._seen.made("eval").items():
             key, _, field = line.partition("=")
-            try:
-                (rule,) = keys.Line(key, field, "learned", self.policy.directory, "", os.environ).rules()
-            except (Mistake, ValueError):
-                continue
-            if rule.key.startswith("eval-") and "*" not in rule.value and "$" not in field:
+            rule = self._parsed(key, field)
+            if rule and rule.key.startswith("eval-") and "*" not in rule.value and "$" not in field:
                 rival = wanted.get(keys.slot(rule))
                 if rival is None or (rule.number or 0) > (rival[0].number or 0) or rule.value == "caller":
                     wanted[keys.slot(rule)] = rule, access.who
@@ -242,10 +236,17 @@ def _program_name(path: str, access: Access) -> str | None:
     return None
 
 
-def _links_in(directory: str) -> dict[str, str]:
+def _is_cached_pickle(path: str, project: str) -> bool:
+    own_part = path.removeprefix(project + "/")
+    if not ("cache" in own_part.lower() or "/." in "/" + os.path.dirname(own_part)) or not os.path.isfile(path):
+        return False
     try:
-        with os.scandir(directory) as entries:
-            links = {entry.path: resolve(entry.path) for entry in entries if entry.is_symlink()}
+        with open(path, "rb") as file:
+            return file.read(2) in _PICKLE_HEADERS
     except OSError:
-        return {}
-    return {link: end for link, end in links.items() if not is_within(end, directory) and not is_within(directory, end)}
+        return False
+
+
+def _first_few(notes: list[str]) -> list[str]:
+    rest = len(notes) - _MAX_NOTES
+    return notes[:_MAX_NOTES] + [f"{rest} more path{'s' * (rest > 1)} like that"] * (rest > 0)

@@ -1,205 +1,233 @@
-"""Chooses the paths to expose: single files where there are few, a folder where there are many."""
+"""Chooses the paths to expose, from the files that a run used.
+
+One run shows one set of names, and the rules must fit the next run too without granting much more. So the written
+paths go through two steps, and those that were only read through the second:
+
+1. A name that the next run will not use again, such as a temporary or a dated one, gives way to its directory.
+2. From the deepest directory upwards, a directory takes the place of its files if there are many.
+
+Neither step ever arrives at a directory such as `~` or `/tmp`. A need that only such a rule could meet is reported.
+"""
 
 import os
 import re
 from collections.abc import Callable, Iterator
 
-from pinfold._facts.local_modules import SUFFIXES
+from pinfold._facts.local_modules import SUFFIXES, is_bytecode_cache
+from pinfold._learn import probes
+from pinfold._learn.next_run import refusal, refuses_write
 from pinfold._learn.observations import Access, Observations
-from pinfold._policy.decisions.files import FileRules, is_within, lineage
+from pinfold._policy.decisions import Rules
+from pinfold._policy.decisions.file_operations import ConnectUnix, Open
+from pinfold._policy.decisions.files import is_within, lineage
 from pinfold._policy.review.risks import is_broad, looks_secret
 
 MANY = 5
-MANY_IN_PROJECT = 20  # The project's own folder also holds its sources, its history and often its secrets.
+MANY_IN_PROJECT = 20  # The project's own directory also holds its sources, its history and often its secrets.
 
 # Dates, counters and hashes: the next run will use another name.
 _GENERATED = re.compile(r"\d{5}|\d\d[-_:.]\d\d[-_:.]\d\d|(?=[a-f]*\d)[0-9a-f]{12}")
 # A process number, or the letters of `mkstemp` and `tempfile`.
 _MAY_BE_RANDOM = re.compile(r"\d|[a-z][A-Z]|[A-Z]{2}[a-z]|tmp\w{6}|(^|[-_.])[a-z_]{8}(\.|$)")
+_NAME_AND_VERSION = re.compile(r"[a-z][a-z0-9_]*-\d{1,3}(\.\d{1,3})+")  # The staging directory of a source release.
 _SIDE_FILES = ("-journal", "-wal", "-shm", ".lock", ".tmp", ".temp", ".part", ".new", ".bak", "~")
-_KERNEL_FOLDERS = ("/proc", "/sys", "/dev")
-# Libraries read their limits here, in a folder whose name changes with each login or container.
-_CONTROL_GROUPS = "/sys/fs/cgroup"
+_KERNEL_DIRECTORIES = ("/proc", "/sys", "/dev")
 
 Paths = dict[str, Access]
 
 
-def source_of(path: str) -> str | None:
-    """Cached bytecode stands for its source, which the next run may have to read instead."""
-    folder, name = os.path.split(path)
-    if name == "__pycache__":
-        return None
-    if os.path.basename(folder) != "__pycache__":
-        return path
-    source = f"{os.path.dirname(folder)}/{name.partition('.')[0]}.py"
-    return source if os.path.exists(source) else None
+def main_file_of(path: str) -> str:
+    """The file that a journal, a lock or a draft belongs to. Any other file is its own."""
+    return next((path.removesuffix(end) for end in _SIDE_FILES if path.endswith(end)), path)
 
 
-def files_read(seen: Observations, files: FileRules, ending: str | tuple[str, ...] = "") -> Paths:
-    """The files that were read and that these rules would refuse."""
+def refused_reads(seen: Observations, rules: Rules, ending: str | tuple[str, ...] = "") -> Paths:
+    """The files that were read, and that these rules would refuse."""
     found: Paths = {}
     for path, access in seen.made("read").items():
-        if path.startswith("/") and path.endswith(ending) and (source := source_of(path)) and files.deny_read(source):
-            if seen.has_kernel or os.path.isfile(source):
-                found.setdefault(source, access)
+        source = _source_of(path) if path.startswith("/") and path.endswith(ending) else None
+        if source and refusal(rules, Open(source)) and (seen.has_kernel or os.path.isfile(source)):
+            found.setdefault(source, access)
     return found
 
 
 class PathChooser:
-    """`files` are the rules so far. `unmet` collects needs that only too wide a rule could meet."""
+    """`unmet` collects the needs that only too wide a rule could meet: for each path, what was done and by whom."""
 
-    def __init__(self, seen: Observations, files: FileRules, is_runs_own: Callable[[str], bool]) -> None:
+    def __init__(
+        self, seen: Observations, this_run: Rules, next_run: Rules, is_in_run_directory: Callable[[str], bool]
+    ) -> None:
         self._seen = seen
-        self._files = files
-        self._is_runs_own = is_runs_own
-        self._read_only = [path for path, grant in files.exposed.items() if grant.access == "read"]
+        self._this_run = this_run
+        self._next_run = next_run
+        self._project, self._home = next_run.files.directory, next_run.files.home
+        self._is_in_run_directory = is_in_run_directory
+        self._read_only = [rule.value for rule in next_run.policy.rules_for("expose-ro")]
         self.unmet: dict[str, tuple[str, Access]] = {}
 
     def choose(self) -> tuple[Paths, Paths]:
         """The paths for expose-ro, and those for expose-rw."""
-        writable = self._folded(self._stable(self._written()), writing=True)
-        reads = self._folded(_outside(self._readable(), writable), writing=False)
+        written = self._written()
+        writable = self._folded(self._with_lasting_names(written), writing=True)
+        # What the run made and took away again is never worth a rule for reading alone.
+        gone = {path: access for path, access in written.items() if _is_gone_again(path, access)}
+        readable = self._folded(_outside(self._read_or_listed(), writable | gone), writing=False)
         for path, access in self._seen.made("socket").items():
-            if path.startswith("/") and not self._is_runs_own(path) and self._files.deny_socket(path):
-                if path not in self._seen.made("write") and not is_broad(path, self._files.home):
+            if self._may_be_granted(path) and path not in self._seen.made("write") and not is_broad(path, self._home):
+                if refusal(self._next_run, ConnectUnix(path)) and not refusal(self._this_run, ConnectUnix(path)):
                     writable[path] = access
         if "/dev/ptmx" in writable:  # The other end lies among the user's own terminals.
             self.unmet["/dev/pts"] = "opened a pseudo-terminal in", writable["/dev/ptmx"]
-        return reads, writable
+        return readable, writable
+
+    def _may_be_granted(self, path: str) -> bool:
+        return path.startswith("/") and not self._is_in_run_directory(path)
 
     def _written(self) -> Paths:
-        opened = FileRules(self._files.grants, (), self._files.protected, {}, self._files.directory, learning=True)
         found = {}
         for path, access in self._seen.made("write").items():
-            deny = self._files.deny_mkdir if set(access.details) == {"mkdir"} else self._files.deny_write
-            if path.startswith("/") and source_of(path) == path and not self._is_runs_own(path):
-                # Without the kernel's word, a path whose folder does not exist was a failed attempt.
-                if deny(path) and not opened.deny_write(path) and (self._seen.has_kernel or _could_exist(path)):
+            is_for_bytecode = is_bytecode_cache(path) and set(access.details) != {""}
+            if not self._may_be_granted(path) or is_for_bytecode:
+                continue
+            # Without the kernel's word, a path whose directory does not exist was a failed attempt.
+            if self._seen.has_kernel or os.path.isdir(os.path.dirname(path)):
+                if refuses_write(self._next_run, path, access) and not refuses_write(self._this_run, path, access):
                     found[path] = access
         return found
 
-    def _stable(self, written: Paths) -> Paths:
-        """The paths that the next run will write too: a name made up on the spot gives way to its folder."""
+    def _with_lasting_names(self, written: Paths) -> Paths:
+        """The paths that the next run will write too: a name made up on the spot gives way to its directory."""
         found: Paths = {}
-        parents = {folder for path in written for folder in lineage(path)[1:]}
-        # Such as pytest's cache. It is built under another name only once, which is no reason to open the project.
-        moved_in = any(
-            os.path.dirname(path) == self._files.directory
-            and "mkdir" not in access.python_details
-            and os.path.isdir(path)
-            for path, access in written.items()
-        )
+        parents = {directory for path in written for directory in lineage(path)[1:]}
         # A rule that named a link would grant its target.
         links = {path for path, access in written.items() if "link" in access.details or os.path.islink(path)}
-        scratch = links | {path for path in written if _is_scratch(path, written)}
+        temporary = links | {path for path in written if _is_temporary(path, written)}
         for path, access in written.items():
-            folder = os.path.dirname(path)
-            if not scratch.isdisjoint(lineage(path)[1:]) or (is_broad(path, self._files.home) and path in parents):
-                continue  # The folder above speaks for it, or it only leads to a writable path and may be made anyway.
-            in_project = folder == self._files.directory
-            if path in scratch and in_project and moved_in and "mkdir" in access.details:
-                continue
+            directory = os.path.dirname(path)
+            if not temporary.isdisjoint(lineage(path)[1:]) or (is_broad(path, self._home) and path in parents):
+                continue  # The directory above speaks for it, or it only leads to a writable path and may be made.
+            in_project = directory == self._project
+            if path in temporary and in_project and _has_become_a_cache(path, written):
+                continue  # That happens only once, which is no reason to open the project.
             is_dated = "remove" not in access.details and _GENERATED.search(os.path.basename(path))
-            if path in scratch or (is_dated and not in_project):
-                if self._may_stand_for(folder, writing=True):
-                    path = folder
-                elif path in scratch:
-                    self.unmet.setdefault(
-                        folder, (f"made {'links' if path in links else 'temporary files'} in", access)
-                    )
+            if path in temporary or (is_dated and not in_project) or directory.endswith("/__pycache__"):
+                if self._may_stand_for(directory, writing=True):
+                    path = directory
+                elif path in temporary:
+                    made = "links" if path in links else "temporary files"
+                    self.unmet.setdefault(directory, (f"made {made} in", access))
                     if path in links:
                         continue
-            if is_broad(path, self._files.home):
+            if is_broad(path, self._home):
                 self.unmet.setdefault(path, ("changed", access))
             else:
                 found.setdefault(path, access)
         return found
 
-    def _readable(self) -> Paths:
-        found = files_read(self._seen, self._files)
-        source_folders = {folder for path in found for folder in _searched_for(path)}
-        synced = {os.path.dirname(path) for path in self._seen.made("write")}
-        for path, access in self._seen.made("list").items():
-            if not path.startswith("/") or source_of(path) != path or not self._files.deny_list(path):
+    def _read_or_listed(self) -> Paths:
+        found = refused_reads(self._seen, self._next_run)
+        listed = self._seen.made("list")
+        needed_for_imports = {directory for path in found for directory in _searched_for(path, listed)}
+        written_to = {os.path.dirname(path) for path in self._seen.made("write")}
+        for path, access in listed.items():
+            if not path.startswith("/") or is_bytecode_cache(path) or not refusal(self._next_run, Open(path)):
                 continue
-            # The import system lists each folder on sys.path, and needs only those in which it finds something.
-            if set(access.python_details) == {"import"} and path not in source_folders:
+            # The import system lists each directory on sys.path, and needs only those in which it finds something.
+            if access.is_only_for_imports and path not in needed_for_imports:
                 continue
-            # SQLite opens the folder of a database only to flush it, and carries on if it cannot.
-            if access.details == ("as a file",) and path in synced and access.program.startswith("python"):
+            # SQLite opens the directory of a database only to flush it, and carries on if it cannot.
+            if access.details == ("as a file",) and path in written_to and access.program.startswith("python"):
                 continue
             if self._seen.has_kernel or os.path.isdir(path):
                 found[path] = access
         for path in list(found):
-            other_process = re.match(r"/proc/\d+(/|$)", path)
-            if self._is_runs_own(path):
+            is_of_a_process = re.match(r"/proc/\d+(/|$)", path)
+            if self._is_in_run_directory(path):
                 del found[path]
-            elif is_within(path, _CONTROL_GROUPS):
-                found.setdefault(_CONTROL_GROUPS, found.pop(path))
-            elif other_process or is_broad(path, self._files.home):
-                self.unmet.setdefault("/proc" if other_process else path, ("listed or searched", found.pop(path)))
+            elif is_within(path, probes.CONTROL_GROUPS):  # A group's name changes with each login or container.
+                found.setdefault(probes.CONTROL_GROUPS, found.pop(path))
+            elif is_of_a_process or is_broad(path, self._home):
+                access = found.pop(path)
+                if not probes.is_routine("read", path, access.who):
+                    self.unmet.setdefault("/proc" if is_of_a_process else path, ("listed or searched", access))
         return found
 
-    def _may_stand_for(self, folder: str, *, writing: bool) -> bool:
-        if is_broad(folder, self._files.home) or any(is_within(folder, place) for place in _KERNEL_FOLDERS):
+    def _may_stand_for(self, directory: str, *, writing: bool) -> bool:
+        if is_broad(directory, self._home) or any(is_within(directory, top) for top in _KERNEL_DIRECTORIES):
             return False
-        if folder != self._files.directory and is_within(self._files.directory, folder):
+        if directory != self._project and is_within(self._project, directory):
             return False
         # The user's own read-only rule stays in force.
-        return not (writing and any(is_within(path, folder) for path in self._read_only))
+        return not (writing and any(is_within(path, directory) for path in self._read_only))
 
     def _folded(self, paths: Paths, *, writing: bool) -> Paths:
-        """From the deepest folder upwards, put each folder in the place of its paths if there are many."""
+        """From the deepest directory upwards, put each directory in the place of its paths if there are many."""
         levels: dict[int, dict[str, Paths]] = {}
         for path, access in _outermost(paths).items():
-            folder = os.path.dirname(path)
-            levels.setdefault(folder.count("/"), {}).setdefault(folder, {})[path] = access
+            directory = os.path.dirname(path)
+            levels.setdefault(directory.count("/"), {}).setdefault(directory, {})[path] = access
         result: Paths = {}
         for depth in range(max(levels, default=0), 0, -1):
-            for folder, below in levels.get(depth, {}).items():
-                if self._may_stand_for(folder, writing=writing) and self._is_worth_folding(folder, below, writing):
-                    below = {folder: next(iter(below.values()))}
-                above = (
-                    levels.setdefault(depth - 1, {}).setdefault(os.path.dirname(folder), {}) if depth > 1 else result
-                )
-                above.update(below)
+            for directory, below in levels.get(depth, {}).items():
+                if self._may_stand_for(directory, writing=writing) and self._is_worth_folding(
+                    directory, below, writing
+                ):
+                    below = {directory: next(iter(below.values()))}
+                parent = os.path.dirname(directory)
+                (levels.setdefault(depth - 1, {}).setdefault(parent, {}) if depth > 1 else result).update(below)
         return dict(sorted(result.items()))
 
-    def _is_worth_folding(self, folder: str, below: Paths, writing: bool) -> bool:
+    def _is_worth_folding(self, directory: str, below: Paths, writing: bool) -> bool:
         if len(below) < 2:
             return False
         try:
-            untouched = [name for name in os.listdir(folder) if f"{folder}/{name}" not in below]
+            untouched = [name for name in os.listdir(directory) if f"{directory}/{name}" not in below]
         except OSError:
             untouched = []
-        if folder == self._files.directory:
+        if directory == self._project:
             return len(below) >= MANY_IN_PROJECT and not writing and not any(map(looks_secret, untouched))
-        if looks_secret(os.path.basename(folder)) or any(map(looks_secret, untouched)):
+        if looks_secret(os.path.basename(directory)) or any(map(looks_secret, untouched)):
             return len(below) >= 10 * MANY_IN_PROJECT
-        # A folder that holds nothing but this run's output is its output folder.
+        # A directory that holds nothing but this run's output is its output directory.
         return len(below) >= MANY or (writing and not set(untouched) - {".gitkeep", ".gitignore"})
 
 
-def _could_exist(path: str) -> bool:
-    return os.path.isdir(os.path.dirname(path))
+def _source_of(path: str) -> str | None:
+    """Cached bytecode stands for its source, which the next run may have to read instead."""
+    if not is_bytecode_cache(path):
+        return path
+    cache, name = os.path.split(path)
+    source = f"{os.path.dirname(cache)}/{name.partition('.')[0]}.py"
+    return source if os.path.exists(source) else None
 
 
-def _is_scratch(path: str, written: Paths) -> bool:
+def _is_gone_again(path: str, access: Access) -> bool:
+    return not {"create", "mkdir"}.isdisjoint(access.details) and not os.path.lexists(path)
+
+
+def _is_temporary(path: str, written: Paths) -> bool:
     """Made under a name chosen on the spot, and gone again. A lock or a database's journal keeps its name."""
-    access = written[path]
-    if os.path.lexists(path) or {"create", "mkdir"}.isdisjoint(access.details):
+    access, name, main_file = written[path], os.path.basename(path), main_file_of(path)
+    if not _is_gone_again(path, access) or (main_file != path and main_file in written):
         return False
-    if any(path.removesuffix(end) in written for end in _SIDE_FILES if path.endswith(end)):
-        return False
-    return access.place.endswith("tempfile") or _MAY_BE_RANDOM.search(os.path.basename(path)) is not None
+    if access.place.endswith("tempfile"):
+        return True
+    return _MAY_BE_RANDOM.search(name) is not None and not _NAME_AND_VERSION.fullmatch(name)
 
 
-def _searched_for(path: str) -> Iterator[str]:
-    """The folders that the import system may have to list in order to find this file."""
-    folder = os.path.dirname(path)
-    if folder.endswith((".dist-info", ".egg-info")):
-        yield os.path.dirname(folder)
-    for above in lineage(folder) if path.endswith(SUFFIXES) else ():
+def _has_become_a_cache(path: str, written: Paths) -> bool:
+    """Whether the directory was built under this name, marked as a cache, and moved into place, as pytest does."""
+    tag = written.get(f"{path}/CACHEDIR.TAG")
+    return tag is not None and "remove" not in tag.details
+
+
+def _searched_for(path: str, listed: Paths) -> Iterator[str]:
+    """The directories that the import system had to list in order to find this file, if it was the one to find it."""
+    directory, name = os.path.split(path)
+    if directory.endswith((".dist-info", ".egg-info")):
+        yield os.path.dirname(directory)
+    was_searched = name.startswith("__init__.") or (directory in listed and "import" in listed[directory].details)
+    for above in lineage(directory) if was_searched and name.endswith(SUFFIXES) else ():
         yield above
         if not os.path.basename(above).isidentifier():
             break

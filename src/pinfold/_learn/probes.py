@@ -1,0 +1,64 @@
+"""Tells the refusals that deserve an alert from those of a healthy run.
+
+Libraries ask for much that they do without: optional variables, files of other systems, facts about the machine. Such a
+probe is refused like anything else, but it is left out of the audit log and of the summary. This runs outside the
+sandbox, where it can be seen whether the host has the variable or the file at all.
+"""
+
+import os
+
+from pinfold._facts.links import home
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from pinfold._events import Event
+
+CONTROL_GROUPS = "/sys/fs/cgroup"
+# Runtimes size their thread pools and heaps by these files, in their own group and in each group above it.
+_GROUP_LIMITS = ("cpu.", "cpuset.", "memory.", "pids.max", "cgroup.controllers")
+_KERNEL_FACTS = (
+    "/proc/cgroups /proc/filesystems /proc/uptime /proc/version /proc/version_signature /proc/sys/kernel/osrelease "
+    "/proc/sys/kernel/ngroups_max /proc/sys/kernel/cap_last_cap /proc/sys/crypto/fips_enabled "
+    "/proc/sys/net/core/somaxconn"
+).split()
+# What would be worth an alert from anyone else: each library or program, and its (action, path or program's name).
+_HABITS = {
+    # It describes the system in its User-Agent header, and as root it asks who owns the home directory.
+    "pip": {("read", "/etc"), ("read", "~"), ("exec", "lsb_release"), ("exec", "uname"), ("exec", "rustc")},
+    "distro": {("read", "/etc"), ("exec", "lsb_release"), ("exec", "uname")},
+    # These count the physical cores, and make do with the logical ones.
+    "joblib": {("exec", "lscpu"), ("exec", "cat")},
+    "sklearn": {("exec", "lscpu"), ("exec", "cat")},
+    "lscpu": {("read", "/proc")},
+}
+
+
+def is_harmless(event: "Event") -> bool:
+    """Whether a refusal is one that a healthy run meets. What a `DENY`, `ignore` or `unenv` rule stopped never is."""
+    denial, target = event.denial, event.target
+    if denial is None or (denial.rule and denial.action != "write"):
+        return False
+    if denial.action == "env":
+        return target not in os.environ
+    if denial.action == "write":  # numba tries the directory of an installed module first, and then the user's cache.
+        return "/__pycache__" in target and not target.endswith(".pyc") and denial.reason.endswith("installed packages")
+    # In a mount namespace the Python layer cannot tell that a file is missing on the host too.
+    is_from_library = event.layer == "python" and _library_of(event.who)
+    if denial.action == "read" and is_from_library and target.startswith("/") and not os.path.lexists(target):
+        return True
+    return is_routine(denial.action, target, event.who)
+
+
+def is_routine(action: str, path: str, who: str) -> bool:
+    name = os.path.basename(path)
+    if action == "read" and path.startswith(CONTROL_GROUPS + "/"):
+        return name.startswith(_GROUP_LIMITS)
+    if action == "read" and path in _KERNEL_FACTS:
+        return True
+    return (action, name if action == "exec" else "~" if path == home() else path) in _HABITS.get(_library_of(who), ())
+
+
+def _library_of(who: str) -> str:
+    """The library or executable in "main.py:3, through pandas" or "pip", and none in "main.py:3"."""
+    last = who.rpartition(", through ")[2]
+    return "" if ":" in last else last
