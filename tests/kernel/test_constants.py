@@ -28,6 +28,8 @@ LIBC_HEADERS = "stddef.h sys/socket.h sys/mount.h netinet/in.h"
 # Each module's constants, as OUR_NAME=EXPRESSION. Without an expression it is the prefix and our name.
 KERNEL_CONSTANTS = [
     (landlock, "LANDLOCK_ACCESS_FS_", "EXECUTE WRITE_FILE READ_FILE READ_DIR MAKE_REG MAKE_SOCK"),
+    (landlock, "LANDLOCK_ACCESS_FS_", "REMOVE_DIR REMOVE_FILE MAKE_DIR MAKE_FIFO MAKE_SYM REFER"),
+    (allowlist, "", "_AT_REMOVEDIR _AT_EMPTY_PATH _RENAME_WHITEOUT"),
     (landlock, "LANDLOCK_", "_CREATE_RULESET_VERSION _RULE_PATH_BENEATH"),
     (namespaces, "", "_NEW_MOUNT=CLONE_NEWNS _NEW_IPC=CLONE_NEWIPC _NEW_USER=CLONE_NEWUSER"),
     (namespaces, "", "_NEW_PID=CLONE_NEWPID _NEW_NETWORK=CLONE_NEWNET _NEW_CGROUP=CLONE_NEWCGROUP"),
@@ -185,5 +187,6 @@ def test_a_wrong_number_is_noticed():
 
 def test_every_call_that_the_filter_names_has_a_number():
     """The filter passes over a name that its architecture lacks, so a misspelt one would go unseen."""
-    names = f"{allowlist._HARMLESS} {allowlist._PRIVILEGED} {allowlist.ENTRY_CALLS} {allowlist.METADATA_CALLS}".split()
+    names = [*allowlist._HARMLESS.split(), *allowlist._PRIVILEGED.split()]
+    names += [*allowlist.DIRECTORY_CALLS, *allowlist.METADATA_CALLS, *allowlist.STAT_CALLS, *allowlist.PROCESS_CALLS]
     assert {*names, *allowlist.SIGNAL_CALLS.split(), *allowlist.TUNING_CALLS} <= syscalls.NUMBERS["x86_64"].keys()

@@ -50,7 +50,7 @@ def test_the_supervisor_imports_nothing_that_the_program_wrote(one_box, route):
 def test_the_bytecode_cache_of_the_launcher_is_read_only(one_box):
     one_box.environment["PYTHONPYCACHEPREFIX"] = str(one_box / "cache")
     one_box.run("")
-    cached = next((one_box / "cache").rglob("supervisor.*.pyc"))
+    cached = next((one_box / "cache").rglob("starting.*.pyc"))
     assert _attempt(one_box, "open('notes', 'a')", "expose-rw=.") == "done"
     assert _attempt(one_box, f"open({str(cached)!r}, 'a')", "expose-rw=.") == "refused"
 

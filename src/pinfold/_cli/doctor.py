@@ -10,7 +10,9 @@ import tempfile
 from typing import Any
 
 from pinfold._errors import SandBoxError
-from pinfold._os import providers
+from pinfold._os import providers, python_command
+from pinfold._os.providers import host_facts
+from pinfold._policy.capabilities import CAPABILITIES
 
 _SECONDS_FOR_A_START = 60
 _NAMESPACE_REMEDY = (
@@ -29,23 +31,24 @@ def main(arguments: list[str]) -> int:
 
 
 def _examine() -> dict[str, Any]:
-    tried = {name: _try(name) for name in (*providers.KERNEL_PROVIDERS, "subprocess")}
+    of_auto = [provider.capabilities.name for provider in providers.candidates("auto")]
+    tried = {name: _try(name) for name, provider in CAPABILITIES.items() if provider.confines and name != "auto"}
     try:
-        abi = providers.require_kernel()
+        abi = host_facts.require_kernel()
     except SandBoxError:
         abi = 0
     return {
         "system": f"{platform.system()} {platform.release()} {platform.machine()}",
         "python": platform.python_version(),
         "landlock_abi": abi,
-        "auto": next((name for name in ("unshare", "landlock") if tried[name]["available"]), None),
+        "auto": next((name for name in of_auto if tried[name]["available"]), None),
         "providers": tried,
         "protections": _protections(abi, tried),
     }
 
 
 def _try(provider: str) -> dict[str, Any]:
-    code = providers.python_calling("pinfold._cli", f"main(['run', '--os-sandbox={provider}', '-c', ''])")
+    code = python_command.calling("pinfold._cli", f"main(['run', '--os-sandbox={provider}', '-c', ''])")
     with tempfile.TemporaryDirectory() as empty:
         try:
             result = subprocess.run(
@@ -64,12 +67,13 @@ def _try(provider: str) -> dict[str, Any]:
 
 
 def _protections(abi: int, tried: dict[str, dict[str, Any]]) -> list[dict[str, Any]]:
-    base, hides = tried["landlock"]["available"], tried["unshare"]["available"] or tried["bwrap"]["available"]
+    working = [CAPABILITIES[name] for name, trial in tried.items() if trial["available"]]
+    base, hides = any(each.has_kernel for each in working), any(each.has_namespaces for each in working)
 
     def by(first_abi: int, with_it: str, without: str) -> str:
         return with_it if abi >= first_abi else f"{without} (Landlock has it from ABI {first_abi})"
 
-    borrows = bool(abi) and providers.can_borrow_descriptors()
+    borrows = bool(abi) and host_facts.can_borrow_descriptors()
     means = {
         "reading and writing files": "Landlock, and the supervisor for ignore= and read-only parts",
         "truncating files": by(3, "Landlock and the supervisor", "seccomp and the supervisor"),

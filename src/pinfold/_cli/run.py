@@ -32,8 +32,10 @@ def main(arguments: list[str], *, learn: bool = False, python_sb: bool = False) 
 
 
 def _job(options: dict[str, str], rules: list[str], arguments: list[str], learn: bool, python_sb: bool) -> Job:
-    from pinfold._os.launcher.preparation import homes
+    from pinfold._facts.python_installation import this_python
+    from pinfold._os.target import PythonTarget, homes
     from pinfold._policy import DEFAULT_FILE, select_policy
+    from pinfold._policy.capabilities import capabilities_of
 
     path = options.get("policy") or options.get("pysandboxes-config")
     if python_sb and not path:
@@ -44,11 +46,11 @@ def _job(options: dict[str, str], rules: list[str], arguments: list[str], learn:
         path = path or learn_file
     policy = select_policy(path, rules, missing_ok=learn_file is not None)
     learn_file = learn_file or policy.learn_file
-    if policy.provider == "none":
+    if not capabilities_of(policy).confines:
         say("os-sandbox=none: nothing is confined")
     return Job(
         policy,
-        arguments,
+        PythonTarget(this_python(), arguments),
         audit_log=os.path.abspath(options["audit-log"]) if "audit-log" in options else None,
         learn_file=learn_file and os.path.abspath(learn_file),
     )

@@ -1,4 +1,7 @@
-"""The seccomp allowlist: which system calls run, which are refused, and which go to the supervisor."""
+"""The seccomp allowlist: which system calls run, which are refused, and which go to the supervisor.
+
+The table follows from the plan alone. seccomp sees a call's arguments as numbers, never what they point to.
+"""
 
 import errno
 import os
@@ -46,14 +49,20 @@ timerfd_gettime timerfd_settime times umask uname vfork wait4 waitid write write
 # clone3 and openat2, whose flags lie in memory; System V IPC, keyrings, and whatever a newer kernel adds.
 _PRIVILEGED = "chroot clock_settime mount pivot_root process_vm_readv process_vm_writev ptrace setns umount2 unshare"
 
-ENTRY_CALLS = (
-    "link linkat mkdir mkdirat mknod mknodat rename renameat renameat2 rmdir symlink symlinkat unlink unlinkat"
+OPEN_CALLS = ("open", "openat", "creat")
+_MOVE_CALLS = ("link", "linkat", "rename", "renameat")
+DIRECTORY_CALLS = (
+    *_MOVE_CALLS,
+    *"mkdir mkdirat mknod mknodat renameat2 rmdir symlink symlinkat unlink unlinkat".split(),
 )
-METADATA_CALLS = """
-chmod chown fchmod fchmodat fchown fchownat fremovexattr fsetxattr futimesat lchown lremovexattr lsetxattr removexattr
-setxattr truncate utime utimensat utimes
-"""
-SIGNAL_CALLS = "kill rt_sigqueueinfo rt_tgsigqueueinfo tgkill tkill"
+METADATA_CALLS = tuple(
+    """chmod chown fchmod fchmodat fchown fchownat fremovexattr fsetxattr futimesat lchown lremovexattr lsetxattr
+    removexattr setxattr truncate utime utimensat utimes""".split()
+)
+STAT_CALLS = ("access", "chdir", "faccessat", "faccessat2", "lstat", "newfstatat", "stat", "statx")
+SOCKET_CALLS = ("socket", "bind", "listen", "connect", "sendto", "sendmsg", "sendmmsg")
+COUNTED_CALLS = ("clone", "fork", "vfork", "mmap", "memfd_create", "exit_group")
+_SIGNAL_CALLS = ("kill", "rt_sigqueueinfo", "rt_tgsigqueueinfo", "tgkill", "tkill")
 # The argument that names the process to tune.
 TUNING_CALLS = {
     "ioprio_set": 1,
@@ -64,6 +73,7 @@ TUNING_CALLS = {
     "sched_setscheduler": 0,
     "setpriority": 1,
 }
+PROCESS_CALLS = ("execve", "execveat", "setpgid", *_SIGNAL_CALLS, *TUNING_CALLS)
 
 # Left out: TIOCSTI and TIOCLINUX push keystrokes, TIOCSPGRP takes the keyboard from the shell, FIOSETOWN aims signals,
 # and FS_IOC_SETFLAGS changes a file through a read-only descriptor. The numbers are the same on both architectures.
@@ -90,6 +100,8 @@ _MULTICAST_OPTIONS = [(0, 35), (0, 39), (0, 42), (0, 46), (41, 20), (41, 27), (4
 
 _ACCESS_BITS = os.O_WRONLY | os.O_RDWR
 _PR_SET_DUMPABLE = 4
+_AT_REMOVEDIR, _AT_EMPTY_PATH = 0x200, 0x1000
+_RENAME_WHITEOUT = 4
 _CLONE_FILES, _CLONE_THREAD = 0x400, 0x10000
 _F_SETFL, _F_SETOWN, _F_SETOWN_EX, _F_SETLEASE, _F_SETDELEG = 4, 8, 15, 1024, 1040
 _AF_UNIX, _AF_INET, _AF_INET6 = 1, 2, 10
@@ -106,7 +118,7 @@ Clauses = list[tuple[int, list[Condition]]]
 def verdicts(plan: "Plan") -> dict[str, Verdict]:
     table: dict[str, Verdict] = dict.fromkeys(_HARMLESS.split(), ALLOW)
     table |= dict.fromkeys(_PRIVILEGED.split(), _EPERM)
-    table |= dict.fromkeys(f"{ENTRY_CALLS} {METADATA_CALLS} execve execveat bind connect listen".split(), NOTIFY)
+    table |= dict.fromkeys((*METADATA_CALLS, "execve", "execveat", "bind", "connect", "listen"), NOTIFY)
     table["ioctl"] = [
         *[(ALLOW, [equals(1, request)]) for request in _IOCTLS.values()],
         (_EPERM, [equals(1, _TIOCSTI)]),
@@ -114,10 +126,18 @@ def verdicts(plan: "Plan") -> dict[str, Verdict]:
     ]
     # Once the supervisor is gone, a listener of the program's own could answer its trapped calls.
     table["seccomp"] = [(_EPERM, [has_any(1, FLAG_NEW_LISTENER)]), (ALLOW, [])]
-    return table | _files(plan) | _network(plan) | _processes(plan) | _limits(plan)
+    return (
+        table
+        | _opening(plan)
+        | _directories(plan)
+        | _stat_probes(plan)
+        | _network(plan)
+        | _processes(plan)
+        | _limits(plan)
+    )
 
 
-def _files(plan: "Plan") -> dict[str, Verdict]:
+def _opening(plan: "Plan") -> dict[str, Verdict]:
     def opening(flags: int) -> Verdict:
         return [
             (ALLOW, [has_any(flags, os.O_PATH)]),
@@ -128,13 +148,33 @@ def _files(plan: "Plan") -> dict[str, Verdict]:
                 _EPERM,
                 [has_any(flags, os.O_CREAT | os.O_TMPFILE & ~os.O_DIRECTORY), has_any(flags + 1, REFUSED_MODES)],
             ),
-            (NOTIFY, [has_any(flags, plan.trapped_open_flags)]),
+            (NOTIFY, [has_any(flags, plan.decided_open_flags)]),
             (NOTIFY if plan.traps_every_open else ALLOW, []),
         ]
 
-    traps_writes = plan.traps_every_open or plan.trapped_open_flags & os.O_WRONLY
+    traps_writes = plan.traps_every_open or plan.decided_open_flags & os.O_WRONLY
     creating: Verdict = [(_EPERM, [has_any(1, REFUSED_MODES)]), (NOTIFY if traps_writes else ALLOW, [])]
     return {"open": opening(1), "openat": opening(2), "creat": creating}
+
+
+def _directories(plan: "Plan") -> dict[str, Verdict]:
+    table: dict[str, Verdict] = dict.fromkeys(DIRECTORY_CALLS, NOTIFY)
+    if not plan.traps_unlink:
+        # An exposed directory may be removed and made again, which only the supervisor can imitate.
+        table |= {"unlink": ALLOW, "unlinkat": [(NOTIFY, [has_any(2, _AT_REMOVEDIR)]), (ALLOW, [])]}
+    if not plan.traps_rename:
+        table |= dict.fromkeys(_MOVE_CALLS, ALLOW)
+        table["renameat2"] = [(refuse(errno.EINVAL), [has_any(4, _RENAME_WHITEOUT)]), (ALLOW, [])]
+    return table
+
+
+def _stat_probes(plan: "Plan") -> dict[str, Verdict]:
+    if not plan.traps_stat:
+        return {}
+    table: dict[str, Verdict] = dict.fromkeys(STAT_CALLS, NOTIFY)
+    for name, flags in (("newfstatat", 3), ("statx", 2)):  # With this flag they are `fstat`.
+        table[name] = [(ALLOW, [has_any(flags, _AT_EMPTY_PATH)]), (NOTIFY, [])]
+    return table
 
 
 def _network(plan: "Plan") -> dict[str, Verdict]:
@@ -171,7 +211,7 @@ def _network(plan: "Plan") -> dict[str, Verdict]:
 
 
 def _processes(plan: "Plan") -> dict[str, Verdict]:
-    table: dict[str, Verdict] = dict.fromkeys(SIGNAL_CALLS.split(), ALLOW)
+    table: dict[str, Verdict] = dict.fromkeys(_SIGNAL_CALLS, ALLOW)
     # A lease or a delegation makes other processes wait for the file.
     controls: Clauses = [(_EPERM, [equals(1, command)]) for command in (_F_SETLEASE, _F_SETDELEG)]
     if not plan.scopes_signals:

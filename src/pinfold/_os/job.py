@@ -1,19 +1,22 @@
-"""What to run, and how it ended."""
+"""What to run, and how it ended, as the launcher and the supervisor tell each other. Both are trusted."""
 
 import marshal
 import os
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Sequence
     from typing import Any
 
     from pinfold._errors import Denial
+    from pinfold._os.target import Target
     from pinfold._policy import Policy
 
 TIMED_OUT = 124
 CANNOT_START = 125
 OVER_LIMIT = 137  # As a shell shows SIGKILL.
+NO_MORE_PROCESSES = (
+    "cannot start a process (EAGAIN): this user or control group has as many as it may; see `ulimit -u` and pids.max"
+)
 READY = b"\0"  # From the launcher: it could now clean up after the supervisor.
 # The supervisor answers a connection to this Unix socket by starting a sandbox without rights.
 RIGHTLESS_NAME = b"\0pinfold-rightless"
@@ -49,31 +52,48 @@ def read_frame(descriptor: int) -> "Any":
 
 
 class Job:
+    """What the user or the application asked for."""
+
     def __init__(
         self,
         policy: "Policy",
-        arguments: list[str],
+        target: "Target",
         *,
         audit_log: str | None = None,
         learn_file: str | None = None,
-        sources: "Sequence[str]" = (),
-        modules: "Sequence[str]" = (),
-        import_roots: "Sequence[str]" = (),
         environment: dict[str, str] | None = None,
-        control: int | None = None,
-        application: int = 0,
     ) -> None:
-        """`arguments` are those of `python`. With `control`, the job serves the process `application`."""
+        """`environment` is given to the program on top of what the policy forwards."""
         self.policy = policy.for_learning() if learn_file and not policy.learning else policy
-        self.arguments = arguments
+        self.target = target
         self.audit_log = audit_log
         self.learn_file = learn_file
-        self.sources = sources
-        self.modules = modules
-        self.import_roots = import_roots
         self.environment = environment or {}
-        self.control = control
-        self.application = application
+
+
+class PreparedJob:
+    """A job with all of its paths and environment variables worked out. Builtins only, so that `vars` can be sent."""
+
+    def __init__(
+        self,
+        *,
+        rules: "tuple[Any, Any]",
+        run_directory: str,
+        command: list[str],
+        environment: dict[str, str],
+        executables: list[str],
+        import_roots: list[str],
+        audit_log: str | None,
+        learn_file: str | None,
+    ) -> None:
+        self.rules = rules  # The policy and its file rules, for `_session.unpack`.
+        self.run_directory = run_directory
+        self.command = command
+        self.environment = environment
+        self.executables = executables  # What the kernel must execute besides the granted programs.
+        self.import_roots = import_roots
+        self.audit_log = audit_log
+        self.learn_file = learn_file
 
 
 class Outcome:

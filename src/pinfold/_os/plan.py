@@ -1,17 +1,28 @@
-"""Shares a policy's work between Landlock and the supervisor.
+"""Shares a policy's work between Landlock and the supervisor. Nothing here does I/O.
 
-Landlock is given a path only if the policy allows everything below it. All else it denies, and the supervisor opens on
-the program's behalf. So a call that the supervisor lets continue can never get more than the policy grants.
+Landlock is quick but blunt. Its rules attach to inodes that exist, and can only add rights, so it cannot be told "this
+tree except .env" or "this file, once it exists". The supervisor can decide anything, but each call that it traps
+costs a round trip. seccomp, which chooses what to trap, sees a call's numbers and never its path.
+
+The plan keeps one invariant: Landlock is given a right on a path only if the policy allows it for everything below that
+path. Whatever else the policy allows, Landlock denies, and the supervisor performs on the program's behalf. So a call
+that is not trapped, or that the supervisor lets continue, can never get more than the policy grants, however its
+arguments change meanwhile. Trapping an `open` only ever adds rights, or a record of what happened.
+
+A kind of call is trapped for the whole run if any grant needs that. Making a directory, a node or a symbolic link,
+removing a directory, and changing metadata are always trapped; there the supervisor is the only barrier.
 """
 
 import os
 import stat
 
 from pinfold._os.linux import landlock
-from pinfold._policy.decisions.files import FileRules, Grant, lineage
+from pinfold._policy.decisions.files import FileRules, Grant, is_within, lineage
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from pinfold._os.mount_layout import MountLayout
+    from pinfold._os.providers.host_facts import HostFacts
     from pinfold._policy import Policy
 
 LIMITS = (
@@ -28,43 +39,76 @@ def limits_of(policy: "Policy") -> dict[str, float]:
 
 class Plan:
     def __init__(
-        self, policy: "Policy", files: FileRules, *, provider: str, abi: int, can_borrow: bool, sees_all: bool
+        self,
+        policy: "Policy",
+        files: FileRules,
+        host: "HostFacts",
+        *,
+        mounts: "MountLayout | None" = None,
+        can_mask_proc: bool = False,
+        is_recorded: bool = False,
+        is_served: bool = False,
     ) -> None:
-        """`can_borrow`: pidfd_getfd works. `sees_all`: every open must reach the supervisor, as for a log."""
-        self.abi = abi
-        self.namespaced = provider != "landlock"
-        self.can_borrow = can_borrow
-        self.scopes_signals = abi >= landlock.ABI_WITH_SCOPES
+        """`mounts` is None without namespaces. A log, a learner or an application has the supervisor see every path."""
+        is_watched = is_recorded or is_served
+        self.host = host
+        self.mounts = mounts
+        self.namespaced = mounts is not None
+        self.can_borrow = host.can_borrow
+        self.scopes_signals = host.abi >= landlock.ABI_WITH_SCOPES
         self.learning = policy.learning
+        self.limits = limits_of(policy)
+        self.runs_programs = self.learning or any(grant.access == "exec" for grant in files.grants)
+
         # In a network namespace the supervisor must make each socket, on the host. If it can borrow them and Landlock
         # stands behind it, a policy that uses the network gains nothing by that, and pays with each connection.
         uses_network = any(rule.value.startswith("ALLOW") for rule in policy.rules_for("net"))
-        self.hides_network = self.namespaced and not (uses_network and can_borrow and abi >= landlock.ABI_WITH_TCP)
-        self.limits = limits_of(policy)
-        self.rights: dict[str, int] = {}
-        self.runs_programs = self.learning or any(grant.access == "exec" for grant in files.grants)
+        is_backed = host.can_borrow and host.abi >= landlock.ABI_WITH_TCP
+        self.hides_network = self.namespaced and not (uses_network and is_backed)
+        self.allows_udp = self.learning or policy.allows_udp
+        self.datagrams = self.allows_udp or host.has_other_datagrams
+
         # Landlock's rule on /proc/self covers the first process only. The others get theirs from the supervisor, or
         # from a /proc that shows nothing but the sandbox's own processes and what is granted.
         has_children = self.runs_programs or not policy.python_layer or policy.deny_call("os.fork") is None
-        has_rules_in_proc = any(path.startswith("/proc/") for path in files.exposed)
-        self.masks_proc = has_children and provider == "unshare" and not has_rules_in_proc
-        if self.masks_proc:
-            self.rights["/proc"] = landlock.READ
-        self.traps_every_open = sees_all or (has_children and not self.masks_proc) or "limit-open-files" in self.limits
-        self.trapped_open_flags = WRITING_FLAGS if "limit-file-size" in self.limits else 0
-        self.allows_udp = self.learning or policy.allows_udp
-        self.datagrams = (
-            self.allows_udp
-            or any(grant.access == "write" and _is_socket(grant) for grant in files.exposed.values())
-            or any(_is_datagram_socket(descriptor) for descriptor in range(3))
-        )
+        self.masks_proc = has_children and can_mask_proc and not any(is_within(p, "/proc") for p in files.exposed)
+        self.rights: dict[str, int] = {"/proc": landlock.READ} if self.masks_proc else {}
+
+        self.decides_every_open = is_watched or (has_children and not self.masks_proc)
+        self.decides_every_open |= "limit-open-files" in self.limits
+        self.decided_open_flags = WRITING_FLAGS if "limit-file-size" in self.limits else 0
+        # The exposed paths that Landlock holds by their inode, which it misses if the host puts another there.
+        self.held_by_inode: list[Grant] = []
+        self._writable_trees: list[str] = []
+        self._has_partly_writable = False
         for grant in files.grants:
             self._place(grant, files)
+        for path in host.executables:
+            self._add(path, landlock.READ_FILE | landlock.EXECUTE)
         if self.learning:
             self.rights["/"] = landlock.READ | landlock.WRITE | landlock.EXECUTE
         if "limit-memory" in self.limits and "/dev/zero" in self.rights:
             self.rights["/dev/zero"] = landlock.READ  # Mapped for writing it is shared memory that nobody counts.
-            self.trapped_open_flags |= WRITING_FLAGS
+            self.decided_open_flags |= WRITING_FLAGS
+
+        # Hosts replace what they publish to a program. The working directory stays the old one in any case.
+        self.traps_every_open = self.decides_every_open or any(
+            grant.access != "write" and not is_within(host.working_directory, grant.path)
+            for grant in self.held_by_inode
+        )
+        # While learning, so that the policy shows what was looked at. Otherwise, to tell a log what was out of sight.
+        self.traps_stat = self.learning or (is_recorded and mounts is not None and not mounts.shows_nearby)
+        self.traps_unlink = is_watched or self._has_partly_writable
+        self.traps_rename = self.traps_unlink or not self._landlock_can_decide_renames(files)
+        for tree in self._writable_trees:
+            self._add(
+                tree, (0 if self.traps_unlink else landlock.REMOVE_FILE) | (0 if self.traps_rename else landlock.MOVE)
+            )
+
+    @property
+    def shown(self) -> list[str]:
+        """The trees of the host that exist for the program."""
+        return self.mounts.shown if self.mounts else ["/"]
 
     def landlock_allows(self, path: str, wanted: int) -> bool:
         granted = 0
@@ -77,65 +121,63 @@ class Plan:
 
     def _place(self, grant: Grant, files: FileRules) -> None:
         if grant.kind == "virtual":
-            # Semaphores open their files in /dev/shm for reading and writing.
-            self.trapped_open_flags |= 0 if self.namespaced else os.O_RDWR
+            if not self.namespaced:  # The supervisor turns /dev/shm to the sandbox's own directory.
+                self.decided_open_flags |= os.O_RDWR  # As semaphores open their files.
+                self._has_partly_writable = True
         elif grant.access == "list":
-            if self.namespaced:
+            # Landlock would let all directories below it be listed too, which is harmless only where they are hidden.
+            if self.mounts and not self.mounts.shows_nearby:
                 self._add(grant.path, landlock.READ_DIR)
-            else:  # Landlock would let all folders below it be listed too.
-                self.trapped_open_flags |= os.O_DIRECTORY
+            else:
+                self.decided_open_flags |= os.O_DIRECTORY
         elif grant.access == "exec":
             self._place_program(grant, files)
         elif grant.rule is None:
             self._add(grant.path, landlock.READ | (landlock.WRITE if grant.access == "write" else 0))
+            if grant.access == "write" and grant.kind == "directory":
+                self._writable_trees.append(grant.path)
         elif not files.is_hidden(grant.path):
             self._place_exposed(grant, files)
 
     def _place_program(self, grant: Grant, files: FileRules) -> None:
         if grant.kind != "missing":
             self._add(grant.path, landlock.READ | landlock.EXECUTE)
-        if grant.kind == "missing" or files.deny_write(grant.path) is None:
+        if files.deny_write(grant.path) is None:
             # It may be built during the run. The supervisor checks the name, and it must be readable by a rule.
-            folder = existing_folder(grant.path)
-            if files.deny_write(grant.path) is None:
-                self._add(folder, landlock.EXECUTE)
+            self._add(self.host.existing_parents[grant.path], landlock.EXECUTE)
 
     def _place_exposed(self, grant: Grant, files: FileRules) -> None:
-        if is_replaceable(grant) or (files.has_ignores and grant.kind == "directory"):
-            self.traps_every_open = True
-            return
-        self._add(grant.path, landlock.READ)
-        if grant.access != "write":
-            return
-        if files.deny_write(grant.path) or (grant.kind == "directory" and not files.is_wholly_writable(grant.path)):
-            self.trapped_open_flags |= WRITING_FLAGS
+        is_wholly_writable = False
+        if may_get_new_inode(grant) or (files.has_ignores and grant.kind == "directory"):
+            self.decides_every_open = True
         else:
-            self._add(grant.path, landlock.WRITE)
+            self._add(grant.path, landlock.READ)
+            self.held_by_inode.append(grant)
+            if grant.access == "write" and files.is_wholly_writable(grant.path):
+                self._add(grant.path, landlock.WRITE)
+                is_wholly_writable = grant.kind == "directory"
+            elif grant.access == "write":
+                self.decided_open_flags |= WRITING_FLAGS
+        if is_wholly_writable:
+            self._writable_trees.append(grant.path)
+        elif grant.access == "write":
+            self._has_partly_writable = True
+
+    def _landlock_can_decide_renames(self, files: FileRules) -> bool:
+        """And hard links. Landlock needs REFER for them, and does not know which paths a link must not be carried onto.
+
+        Two mounts of one file system would also turn a rename that works on the host into EXDEV.
+        """
+        trees = self._writable_trees
+        if self.host.abi < landlock.ABI_WITH_REFER:
+            return False
+        if any(grant.path != tree and is_within(grant.path, tree) for tree in trees for grant in files.grants):
+            return False
+        # /dev/shm is a file system of its own on any host.
+        devices = [self.host.identities[tree][0] for tree in trees if tree != self.host.run_directory + "/shm"]
+        return len(set(devices)) == len(devices)
 
 
-def is_replaceable(grant: Grant) -> bool:
-    """Landlock's rules and bind mounts hold on to an inode, and this path may get a new one."""
+def may_get_new_inode(grant: Grant) -> bool:
+    """Landlock's rules and bind mounts are attached to an inode, and the program may put another at this path."""
     return grant.kind == "missing" or (grant.kind == "file" and grant.access == "write")
-
-
-def existing_folder(path: str) -> str:
-    return next((place for place in lineage(path)[1:] if os.path.isdir(place)), "/")
-
-
-def _is_socket(grant: Grant) -> bool:
-    try:
-        return grant.kind == "special" and stat.S_ISSOCK(os.stat(grant.path).st_mode)
-    except OSError:
-        return False
-
-
-def _is_datagram_socket(descriptor: int) -> bool:
-    if not stat.S_ISSOCK(os.fstat(descriptor).st_mode):
-        return False
-    import _socket
-
-    copy = _socket.socket(fileno=os.dup(descriptor))
-    try:
-        return copy.type not in (_socket.SOCK_STREAM, _socket.SOCK_SEQPACKET)
-    finally:
-        copy.close()

@@ -5,7 +5,8 @@ An interpreter normally joins through `sitecustomize`, found on PYTHONPATH. -I, 
 
 import os
 
-BOOT_DIRECTORY = os.path.dirname(os.path.dirname(os.path.abspath(__file__))) + "/_python/startup/boot"
+_PACKAGE = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
+BOOT_DIRECTORY = _PACKAGE + "/_python/startup/boot"
 
 # Runs as `-c`. It leaves no name in __main__, and a bare `raise` keeps its own frame out of the traceback.
 _BOOTSTRAP = """\
@@ -84,3 +85,12 @@ def _flags(word: str) -> str:
         if letter in "cmWX-":
             return word[1 : index + 1]
     return word[1:]
+
+
+def calling(module: str, call: str) -> str:
+    """Code for `python -c` that calls into this very copy of Pinfold, whatever `sys.path` is there."""
+    return (
+        "import sys, _frozen_importlib as a, _frozen_importlib_external as b\n"
+        f"'pinfold' in sys.modules or a._load(b.spec_from_file_location('pinfold', {_PACKAGE + '/__init__.py'!a}))\n"
+        f"import {module}\n{module}.{call}"
+    )

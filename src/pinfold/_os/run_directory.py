@@ -1,4 +1,4 @@
-"""The run folder: Pinfold's files for one run, with the program's temporary directory inside."""
+"""The run directory: Pinfold's files for one run, with the program's temporary directory inside."""
 
 import os
 
@@ -16,44 +16,44 @@ def choose(name: str) -> str:
     return os.path.join(os.path.realpath(next(usable, "/tmp")), name)
 
 
-def create(folder: str) -> None:
+def create(directory: str) -> None:
     try:
-        for path in (folder, f"{folder}/tmp", f"{folder}/shm"):
+        for path in (directory, f"{directory}/tmp", f"{directory}/shm"):
             os.mkdir(path, 0o700)
-        os.mkfifo(f"{folder}/reports", 0o600)
+        os.mkfifo(f"{directory}/reports", 0o600)
     except OSError as error:
-        raise SandBoxError(f"cannot make {folder}: {error.strerror}; set TMPDIR to a writable folder") from None
+        raise SandBoxError(f"cannot make {directory}: {error.strerror}; set TMPDIR to a writable directory") from None
 
 
-def remove(folder: str) -> None:
-    if os.path.realpath(folder) != folder:
+def remove(directory: str) -> None:
+    if os.path.realpath(directory) != directory:
         return  # Never made; or someone outside has put a link in its place.
     try:
-        empty(folder)
-        os.rmdir(folder)
+        empty(directory)
+        os.rmdir(directory)
     except FileNotFoundError:
         pass
     except OSError as error:
-        say(f"cannot remove {folder}: {error.strerror}")
+        say(f"cannot remove {directory}: {error.strerror}")
 
 
-def empty(folder: str) -> None:
-    """Confined code chose the depth and the modes, so this lifts subfolders to the top and never descends."""
-    while entries := _listing(folder):
-        for path, is_folder in entries:
-            if not is_folder:
+def empty(directory: str) -> None:
+    """Confined code chose the depth and the modes, so this lifts subdirectories to the top and never descends."""
+    while entries := _listing(directory):
+        for path, is_directory in entries:
+            if not is_directory:
                 os.unlink(path)
                 continue
-            for inner, inner_is_folder in _listing(path):
-                if inner_is_folder:
+            for inner, inner_is_directory in _listing(path):
+                if inner_is_directory:
                     os.chmod(inner, 0o700)
-                    os.rename(inner, f"{folder}/{os.urandom(8).hex()}")
+                    os.rename(inner, f"{directory}/{os.urandom(8).hex()}")
                 else:
                     os.unlink(inner)
             os.rmdir(path)
 
 
-def _listing(folder: str) -> list[tuple[str, bool]]:
-    os.chmod(folder, 0o700)
-    with os.scandir(folder) as entries:
+def _listing(directory: str) -> list[tuple[str, bool]]:
+    os.chmod(directory, 0o700)
+    with os.scandir(directory) as entries:
         return [(entry.path, entry.is_dir(follow_symlinks=False)) for entry in entries]

@@ -11,9 +11,10 @@ from collections.abc import Mapping, Sequence
 
 from pinfold import _session
 from pinfold._errors import Denial, SandBoxError
+from pinfold._os import control
 from pinfold._os.job import CANNOT_START, RIGHTLESS_NAME, Outcome, read_frame
-from pinfold._os.supervisor import control
 from pinfold._policy import Policy
+from pinfold._policy.capabilities import capabilities_of
 
 _SECONDS_TO_OBEY = 10
 
@@ -28,7 +29,6 @@ class Sandbox:
         *,
         python_args: Sequence[str] = (),
         import_roots: Sequence[str] = (),
-        sources: Sequence[str] = (),
         modules: Sequence[str] = (),
         environment: Mapping[str, str] | None = None,
         host_environment: Mapping[str, str] | None = None,
@@ -40,20 +40,21 @@ class Sandbox:
         session = _session.current()
         if session and session.kernel:
             raise SandBoxError("a sandbox cannot be started inside another: give the outer policy these rules instead")
-        if policy.provider == "none":
+        if not capabilities_of(policy).confines:
             print("pinfold: os-sandbox=none: nothing is confined", file=sys.stderr)
         self._owner = os.getpid()
         self._lock = threading.Lock()
         self._is_started = False
         self._failure = ""
         self._outcome: Outcome | None = None
-        options = {
-            "import_roots": [os.fspath(root) for root in import_roots],
-            "sources": list(sources),
-            "modules": list(modules),
-            "environment": dict(environment or {}),
-            "learn_file": learn_file and os.path.abspath(learn_file),
-        }
+        request = control.request(
+            policy,
+            [*python_args, "-P", "-m", module],
+            modules=modules,
+            import_roots=[os.fspath(root) for root in import_roots],
+            environment=environment,
+            learn_file=learn_file and os.path.abspath(learn_file),
+        )
         self.channel, far_channel = socket.socketpair()
         with far_channel:
             self._control, far_control = socket.socketpair()
@@ -68,7 +69,7 @@ class Sandbox:
                     start_new_session=True,  # Ctrl-C is the application's to handle.
                 )
         self._control.settimeout(None)
-        self._control.sendall(control.request(policy, [*python_args, "-P", "-m", module], options))
+        self._control.sendall(request)
 
     def wait_started(self) -> None:
         with self._lock:
@@ -117,7 +118,7 @@ class Sandbox:
                 self._send(order)
             while self._outcome is None:
                 kind = self._receive(_SECONDS_TO_OBEY)
-                if kind == "done":
+                if kind == control.DONE:
                     return
                 if not kind:
                     break
@@ -138,11 +139,11 @@ class Sandbox:
         message = read_frame(self._control.fileno())
         if message is None:
             self._outcome = Outcome(CANNOT_START)
-            return "ended"
+            return control.ENDED
         kind, *details = message
-        if kind == "started":
+        if kind == control.STARTED:
             self._is_started = True
-        elif kind == "ended":
+        elif kind == control.ENDED:
             status, denial, self._failure = details
             self._outcome = Outcome(status, Denial(*denial) if denial else None)
         return str(kind)

@@ -1,4 +1,9 @@
-"""The process that the user started. To its parent it must look like the program itself."""
+"""The process that the user started. To its parent it must look like the program itself.
+
+It forks the supervisor, prepares the job, and sends it over a pipe. From then on it only waits for signals and passes
+them down the same pipe. It ends as the program did, by the same signal if need be. If the supervisor dies first, the
+launcher inherits the program's processes, kills them and removes the run directory.
+"""
 
 import _signal
 import gc
@@ -6,36 +11,36 @@ import os
 import sys
 
 from pinfold._errors import SandBoxError
-from pinfold._os.job import CANNOT_START, READY, frame, say
+from pinfold._os.job import CANNOT_START, NO_MORE_PROCESSES, READY, frame, say
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
     from typing import NoReturn
 
+    from pinfold._os.control import Application
     from pinfold._os.job import Job
 
 _STOPS = (_signal.SIGTSTP, _signal.SIGTTIN, _signal.SIGTTOU)
 
 
-def run(make_job: "Callable[[], Job]", control: int | None = None) -> "NoReturn":
+def run(make_job: "Callable[[], Job]", application: "Application | None" = None) -> "NoReturn":
     """Run a job, and end as its program did. This process must have no other thread.
 
     The fork comes first: we read the policy and place it on the host while the supervisor loads the kernel bindings.
-    `control` is the application's socket, if the job serves one.
     """
     gc.disable()  # All that start-up makes is kept, so a collection would only take time.
     try:
-        status = _watch(make_job, control)
+        status = _watch(make_job, application)
     except OSError as error:
-        say(f"cannot start: {error}")
+        say(NO_MORE_PROCESSES if isinstance(error, BlockingIOError) else f"cannot start: {error}")
         status = CANNOT_START
     if status < 0:
         _die_of(-status)
     os._exit(status if status >= 0 else 128 - status)
 
 
-def _watch(make_job: "Callable[[], Job]", control: int | None) -> int:
+def _watch(make_job: "Callable[[], Job]", application: "Application | None") -> int:
     _import_only_the_standard_library()
     _keep_descriptors_out()
     run_name = f"pinfold-{os.urandom(6).hex()}"
@@ -51,7 +56,7 @@ def _watch(make_job: "Callable[[], Job]", control: int | None) -> int:
             os.close(result)
             from pinfold._os.supervisor.main import supervise
 
-            os.write(result_end, b"%d" % supervise(run_name, orders, control, blocked_before))
+            os.write(result_end, b"%d" % supervise(run_name, orders, application, blocked_before))
         except BrokenPipeError:
             pass  # The launcher was killed.
         except BaseException as error:
@@ -65,7 +70,7 @@ def _watch(make_job: "Callable[[], Job]", control: int | None) -> int:
     from pinfold._os.launcher import preparation
 
     try:
-        _send(orders_end, frame(preparation.prepare(make_job(), run_name)))
+        _send(orders_end, frame(vars(preparation.prepare(make_job(), run_name))))
     except (SandBoxError, OSError) as error:
         _send(orders_end, frame(str(error) if isinstance(error, SandBoxError) else f"cannot start: {error}"))
     from pinfold._os import process_tree
@@ -74,7 +79,7 @@ def _watch(make_job: "Callable[[], Job]", control: int | None) -> int:
     process_tree.adopt_orphans()
     _send(orders_end, READY)
     # A reader must see the end of a stream when the program closes it.
-    for descriptor in (0, 1, result_end, *([] if control is None else [3, control])):
+    for descriptor in (0, 1, result_end, *([3, application.control] if application else [])):
         os.close(descriptor)
     witness = _Witness(orders_end)
     while True:
@@ -145,7 +150,7 @@ class _Witness:
 
 
 def _import_only_the_standard_library() -> None:
-    """We run unconfined and import late, while `sys.path` may hold folders that the program can write to."""
+    """We run unconfined and import late, while `sys.path` may hold directories that the program can write to."""
     standard_library = os.path.dirname(os.__file__)
     sys.path[:] = [entry or os.getcwd() for entry in sys.path]
     for entry in sys.path:

@@ -9,12 +9,21 @@ EXECUTE = 1 << 0
 WRITE_FILE = 1 << 1
 READ_FILE = 1 << 2
 READ_DIR = 1 << 3
+REMOVE_DIR = 1 << 4
+REMOVE_FILE = 1 << 5
+MAKE_DIR = 1 << 7
 MAKE_REG = 1 << 8
 MAKE_SOCK = 1 << 9
+MAKE_FIFO = 1 << 10
+MAKE_SYM = 1 << 12
+REFER = 1 << 13
 TRUNCATE = 1 << 14
 READ = READ_FILE | READ_DIR
 WRITE = WRITE_FILE | TRUNCATE | MAKE_REG
+# What renaming and linking need, for every kind of file but a device.
+MOVE = REFER | REMOVE_DIR | REMOVE_FILE | MAKE_DIR | MAKE_REG | MAKE_SOCK | MAKE_FIFO | MAKE_SYM
 
+ABI_WITH_REFER = 2
 ABI_WITH_TCP = 4
 ABI_WITH_SCOPES = 6
 

@@ -33,7 +33,7 @@ def keep_identity(user: int, group: int) -> None:
 def mount_empty(target: str) -> None:
     syscall("mount", 0, b"/", 0, _RECURSIVE | _PRIVATE)
     syscall("mount", b"tmpfs", os.fsencode(target), b"tmpfs", _NOSUID | _NODEV, b"mode=755")
-    syscall("mount", 0, os.fsencode(target), 0, _UNBINDABLE)  # A recursive bind must not copy the view into itself.
+    syscall("mount", 0, os.fsencode(target), 0, _UNBINDABLE)  # A recursive bind must not copy the new root into itself.
 
 
 def mount_processes(target: str) -> None:

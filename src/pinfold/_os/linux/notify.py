@@ -2,11 +2,16 @@
 
 import errno
 import os
+import select
 from _struct import Struct
 from fcntl import ioctl
 
 from pinfold._os.linux.raw import address_of, syscall
 from pinfold._os.linux.syscalls import NATIVE
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
 
 _RECEIVE = 0xC0502100
 _SEND = 0xC0182101
@@ -57,7 +62,7 @@ def signed(argument: int) -> int:
     return ((argument & 0xFFFFFFFF) ^ 0x80000000) - 0x80000000
 
 
-class Call:
+class TrappedCall:
     """Each answer raises FileNotFoundError if the caller has died or been interrupted meanwhile."""
 
     __slots__ = ("_identity", "_listener", "arguments", "name", "thread")
@@ -146,3 +151,32 @@ class Call:
             return int(ioctl(self._listener, _ADD_DESCRIPTOR, request))
         finally:
             syscall("rt_sigprocmask", _SIG_SETMASK, _saved_mask_address, 0, 8)
+
+
+def attempt(call: TrappedCall, step: "Callable[[TrappedCall], None]") -> None:
+    """Runs a step of a handler. An error becomes the call's answer, so that no failure lets a call through."""
+    try:
+        step(call)
+    except (OSError, OverflowError, ValueError) as error:
+        try:
+            call.refuse(getattr(error, "errno", None) or errno.EINVAL)
+        except FileNotFoundError:
+            pass  # The caller has gone.
+
+
+def admit_first_exec(listener: int) -> int:
+    """Lets every call through up to the first `execve`, and returns who made that; 0 if the process died first.
+
+    Until then only Pinfold's own code has run under the filter.
+    """
+    poll = select.poll()
+    poll.register(listener, select.POLLIN)
+    while poll.poll()[0][1] & select.POLLIN:
+        try:
+            call = TrappedCall(listener)
+            call.proceed()
+        except FileNotFoundError:
+            continue
+        if call.name == "execve":
+            return call.thread
+    return 0

@@ -19,7 +19,7 @@ def read(path: str) -> bytes:
         return b""
 
 
-def entries(path: str) -> list[str]:
+def listdir(path: str) -> list[str]:
     try:
         return os.listdir(path)
     except (FileNotFoundError, ProcessLookupError, PermissionError):
@@ -49,9 +49,9 @@ _HAS_CHILDREN_FILES = os.path.exists(f"/proc/self/task/{os.getpid()}/children")
 
 def children(pid: int) -> list[int]:
     if not _HAS_CHILDREN_FILES:
-        return [int(name) for name in entries("/proc") if name.isdigit() and stat(int(name))[1:2] == [b"%d" % pid]]
+        return [int(name) for name in listdir("/proc") if name.isdigit() and stat(int(name))[1:2] == [b"%d" % pid]]
     tasks = f"/proc/{pid}/task"
-    return [int(child) for thread in entries(tasks) for child in read(f"{tasks}/{thread}/children").split()]
+    return [int(child) for thread in listdir(tasks) for child in read(f"{tasks}/{thread}/children").split()]
 
 
 def descendants(pid: int) -> list[int]:

@@ -64,7 +64,7 @@ def drop_privileges() -> None:
     syscall("capset", words(_CAPABILITY_VERSION_3), bytes(24))
 
 
-def open_without_links(path: str, flags: int, mode: int = 0, folder: int = AT_FDCWD) -> int:
+def open_without_links(path: str, flags: int, mode: int = 0, directory: int = AT_FDCWD) -> int:
     """Open exactly what `path` names: a link anywhere in it is an error."""
     how = _open_how(flags | os.O_CLOEXEC, mode, _RESOLVE_NO_SYMLINKS)
-    return syscall("openat2", folder, os.fsencode(path), how, len(how))
+    return syscall("openat2", directory, os.fsencode(path), how, len(how))

@@ -1,87 +1,99 @@
-"""Answers trapped system calls.
+"""Takes each trapped system call from the kernel, and gives it to its handler.
 
-Each handler copies the arguments once, decides on its copy, and performs the call on that copy. It lets the kernel
-continue a call only where Landlock refuses whatever rewritten arguments could gain, or where all that matters is in
-registers, which the caller cannot change.
+A handler works in three steps. It copies the call's arguments out of the program's memory, once. It describes the
+operation on that copy to the `Judge`. Then it performs the call itself, on the same copy, so that nothing which the
+program changes meanwhile can matter. It lets the kernel continue a call only where Landlock refuses whatever rewritten
+arguments could gain, or where all that matters is in registers, which the caller cannot change.
+
+A handler is imported and made at its first call, since most runs need few of them.
 """
 
-import errno
 import select
 
-from pinfold._errors import SandBoxError
-from pinfold._os.filter import ENTRY_CALLS, METADATA_CALLS, SIGNAL_CALLS, TUNING_CALLS
-from pinfold._os.linux import procfs
-from pinfold._os.linux.notify import Call, prefer_same_processor
+from pinfold._os import filter
+from pinfold._os.linux.notify import TrappedCall, attempt, prefer_same_processor
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
 
-    from pinfold._os.supervisor.context import Context
+    from pinfold._os.job import PreparedJob
+    from pinfold._os.plan import Plan
+    from pinfold._os.supervisor.confined_tree import ConfinedTree
+    from pinfold._os.supervisor.limits.enforcement import Limits
+    from pinfold._os.supervisor.loop import Loop
+    from pinfold._os.supervisor.records import Records
+    from pinfold._policy.decisions import Rules
 
-# Each module is imported at its first call: most runs need few of them.
-_HANDLERS = {
-    ("files.opening", "Opening"): "open openat creat",
-    ("files.directory_ops", "Entries"): ENTRY_CALLS,
-    ("files.metadata", "Metadata"): METADATA_CALLS,
-    ("processes", "Processes"): f"execve execveat setpgid {SIGNAL_CALLS} {' '.join(TUNING_CALLS)}",
-    ("network.socket_calls", "Network"): "socket bind listen connect sendto sendmsg sendmmsg",
-}
-_COUNTED_CALLS = ("clone", "fork", "vfork", "mmap", "memfd_create", "exit_group")
+    Handler = Callable[[TrappedCall], None]
 
 
 class Dispatcher:
-    def __init__(self, context: "Context", listener: int) -> None:
-        self._context = context
+    def __init__(
+        self,
+        listener: int,
+        job: "PreparedJob",
+        rules: "Rules",
+        plan: "Plan",
+        loop: "Loop",
+        tree: "ConfinedTree",
+        limits: "Limits | None",
+        records: "Records",
+    ) -> None:
         self._listener = listener
-        self._handlers: dict[str, Callable[[Call], None]] = {}
-        if context.limits:
-            self._handlers = dict.fromkeys(_COUNTED_CALLS, context.limits.handle)
+        self._job = job
+        self._rules = rules
+        self._plan = plan
+        self._loop = loop
+        self._tree = tree
+        self._limits = limits
+        self._records = records
+        self._handlers: dict[str, Handler] = dict.fromkeys(filter.COUNTED_CALLS, limits.handle) if limits else {}
         prefer_same_processor(listener)
-
-    def admit_program(self) -> None:
-        """The first exec is Pinfold's own, of the interpreter. No confined code has run before it."""
-        poll = select.poll()
-        poll.register(self._listener, select.POLLIN)
-        while poll.poll()[0][1] & select.POLLIN:
-            try:
-                call = Call(self._listener)
-                if call.name == "execve":
-                    self._context.program = call.thread
-                    if self._context.plan.namespaced:
-                        self._context.first_process = int(procfs.stat(call.thread)[1])
-                call.proceed()
-            except FileNotFoundError:
-                continue
-            if call.name == "execve":
-                self._context.loop.watch(self._listener, self._on_call)
-                return
-        raise SandBoxError("the sandbox's first process died")
+        loop.watch(listener, self._on_call)
 
     def _on_call(self, events: int) -> None:
         if not events & select.POLLIN:
-            self._context.loop.forget(self._listener)
+            self._loop.forget(self._listener)
             return
         try:
-            call = Call(self._listener)
+            call = TrappedCall(self._listener)
         except (FileNotFoundError, InterruptedError):
             return
-        attempt(call, self._handlers.get(call.name) or self._load)
+        attempt(call, self._handlers.get(call.name) or self._handle_first)
 
-    def _load(self, call: Call) -> None:
-        for (module, name), calls in _HANDLERS.items():
-            if call.name in calls.split():
-                handler = getattr(__import__(f"{__package__}.{module}", fromlist=[name]), name)(self._context)
-                self._handlers |= dict.fromkeys(calls.split(), handler.handle)
+    def _handle_first(self, call: TrappedCall) -> None:
+        names, handler = self._make_handler(call.name)
+        self._handlers |= dict.fromkeys(names, handler)
         self._handlers[call.name](call)
 
+    def _make_handler(self, name: str) -> "tuple[tuple[str, ...], Handler]":
+        from pinfold._os.supervisor.files.paths import PathResolver
+        from pinfold._os.supervisor.judge import Judge
 
-def attempt(call: Call, step: "Callable[[Call], None]") -> None:
-    """Runs a step of a handler. An error becomes the call's answer, so that no failure lets a call through."""
-    try:
-        step(call)
-    except (OSError, OverflowError, ValueError) as error:
-        try:
-            call.refuse(getattr(error, "errno", None) or errno.EINVAL)
-        except FileNotFoundError:
-            pass  # The caller has gone.
+        plan, loop, tree, limits = self._plan, self._loop, self._tree, self._limits
+        judge, paths = Judge(self._rules, self._records), PathResolver(self._rules.files, self._job.run_directory)
+        if name in filter.OPEN_CALLS:
+            from pinfold._os.supervisor.files.opening import Opening
+
+            opening = Opening(judge, paths, plan, loop, limits, tree.program, self._job.import_roots)
+            return filter.OPEN_CALLS, opening.handle
+        if name in filter.DIRECTORY_CALLS:
+            from pinfold._os.supervisor.files.directory_ops import DirectoryOps
+
+            return filter.DIRECTORY_CALLS, DirectoryOps(judge, paths, loop).handle
+        if name in filter.METADATA_CALLS:
+            from pinfold._os.supervisor.files.metadata import Metadata
+
+            return filter.METADATA_CALLS, Metadata(judge, paths, limits).handle
+        if name in filter.STAT_CALLS:
+            from pinfold._os.supervisor.files.stat_probes import StatProbes
+
+            return filter.STAT_CALLS, StatProbes(judge, paths, plan.host.nearby, self._job.import_roots).handle
+        if name in filter.PROCESS_CALLS:
+            from pinfold._os.supervisor.processes import Processes
+
+            return filter.PROCESS_CALLS, Processes(judge, paths, tree, plan.runs_programs).handle
+        from pinfold._os.supervisor.network.socket_calls import SocketCalls
+
+        return filter.SOCKET_CALLS, SocketCalls(judge, paths, plan, loop, tree).handle

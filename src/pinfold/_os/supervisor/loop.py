@@ -8,6 +8,8 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
 
+    from pinfold._os.job import Outcome
+
 
 class Loop:
     def __init__(self) -> None:
@@ -18,6 +20,8 @@ class Loop:
         os.set_blocking(self.wake_up_end, False)
         self._handed_over: list[Callable[[], None]] = []
         self.on_signal: Callable[[bytes], None] = lambda numbers: None
+        self.outcome: Outcome | None = None
+        self.at_close: list[Callable[[], None]] = []  # Run once the last confined process has gone.
         self.watch(self._wake_up, self._woken)
 
     def watch(self, descriptor: int, callback: "Callable[[int], object]", events: int = select.POLLIN) -> None:
@@ -39,7 +43,21 @@ class Loop:
         except BlockingIOError:
             pass  # It is awake already.
 
-    def step(self) -> None:
+    def end(self, outcome: "Outcome") -> None:
+        """The first reason to end the run stands."""
+        self.outcome = self.outcome or outcome
+
+    def run(self) -> None:
+        while self.outcome is None:
+            self._step()
+
+    def close(self, default: "Outcome") -> "Outcome":
+        self.end(default)
+        for action in self.at_close:
+            action()
+        return self.outcome or default
+
+    def _step(self) -> None:
         wait = min(max(self._timers[0][0] - time.monotonic(), 0), 3600) * 1000 if self._timers else None
         # An earlier callback may close a descriptor, and its number may be reused for another watcher.
         ready = [(descriptor, self._watchers[descriptor], events) for descriptor, events in self._poll.poll(wait)]

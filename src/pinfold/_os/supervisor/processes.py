@@ -4,22 +4,28 @@ import errno
 import os
 
 from pinfold._errors import Denial
+from pinfold._facts.answers import about_files
 from pinfold._os.filter import TUNING_CALLS
 from pinfold._os.linux import procfs
-from pinfold._os.linux.notify import Call, fail, signed
+from pinfold._os.linux.notify import TrappedCall, fail, signed
 from pinfold._os.linux.raw import AT_FDCWD
-from pinfold._os.supervisor.files.paths import Place, is_visible
+from pinfold._policy.decisions.file_operations import FILE, Execute
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from pinfold._os.supervisor.context import Context
+    from pinfold._os.supervisor.confined_tree import ConfinedTree
+    from pinfold._os.supervisor.files.paths import PathResolver
+    from pinfold._os.supervisor.judge import Judge
 
 
 class Processes:
-    def __init__(self, context: "Context") -> None:
-        self._context = context
+    def __init__(self, judge: "Judge", paths: "PathResolver", tree: "ConfinedTree", runs_programs: bool) -> None:
+        self._judge = judge
+        self._paths = paths
+        self._tree = tree
+        self._runs_programs = runs_programs
 
-    def handle(self, call: Call) -> None:
+    def handle(self, call: TrappedCall) -> None:
         if call.name.startswith("exec"):
             self._execute(call)
             return
@@ -29,47 +35,37 @@ class Processes:
         target = signed(call.arguments[TUNING_CALLS.get(call.name, 0)])
         if call.name == "kill" and target <= 0:
             self._signal_many(call, target, signed(call.arguments[1]))
-        elif target <= 0 or self._is_member(target):
+        elif target <= 0 or self._tree.has_member(target):
             call.proceed()  # The id is in a register, and only `kill` takes a negative one.
         else:
             denial = Denial("signal", f"process {target}", "it is outside the sandbox, which no rule changes")
-            raise self._context.denied(call, denial, errno.EPERM)
+            raise self._judge.refusal(call, denial, errno.EPERM)
 
-    def _execute(self, call: Call) -> None:
-        context = self._context
-        folder, address = (AT_FDCWD, call.arguments[0]) if call.name == "execve" else call.arguments[:2]
-        place = Place(context, call, folder, call.read_text(address) or f"/proc/self/fd/{signed(folder)}", True)
-        if not place.exists and not place.descriptor:
+    def _execute(self, call: TrappedCall) -> None:
+        directory, address = (AT_FDCWD, call.arguments[0]) if call.name == "execve" else call.arguments[:2]
+        text = call.read_text(address) or f"/proc/self/fd/{signed(directory)}"
+        program = self._paths.resolve(call, directory, text, follow_last=True)
+        if not program.exists and not program.descriptor:
             raise fail(errno.ENOENT)  # A search along PATH goes on.
-        if denial := context.files.deny_exec(place.path):
-            is_seen = place.descriptor or is_visible(context, place.path)
-            raise context.denied(call, denial, errno.EACCES if is_seen else errno.ENOENT)
+        # What runs from a descriptor exists, although it may have no name.
+        self._judge.admit(call, Execute(program.path), (lambda fact: FILE) if program.descriptor else about_files)
         # Without any grant the answer cannot depend on the path, so rewriting it gains nothing.
-        if not context.plan.runs_programs:
+        if not self._runs_programs:
             raise fail(errno.EACCES)
-        if os.access(place.path, os.X_OK):
-            context.allowed(call, "exec", place.path, place.text)
+        if os.access(program.path, os.X_OK):
+            self._judge.record_success(call, "exec", program.path, program.text, program.given)
         call.proceed()  # Landlock lets only the granted files be executed.
 
-    def _join_group(self, call: Call, group: int) -> None:
-        members = self._context.members()
+    def _join_group(self, call: TrappedCall, group: int) -> None:
+        members = self._tree.members()
         if group > 0 and group not in members and not any(procfs.stat(pid)[2:3] == [b"%d" % group] for pid in members):
             raise fail(errno.EPERM)
         call.proceed()
 
-    def _is_member(self, thread: int) -> bool:
-        context = self._context
-        pid = procfs.status(thread, "Tgid")
-        while pid > 1 and pid not in context.siblings:
-            pid = procfs.status(pid, "PPid")
-            if pid == context.first_process:
-                return True
-        return False
-
-    def _signal_many(self, call: Call, target: int, number: int) -> None:
+    def _signal_many(self, call: TrappedCall, target: int, number: int) -> None:
         """A group may hold the launcher and the user's other processes. Only its confined members get the signal."""
         sender = procfs.status(call.thread, "Tgid")
-        members = self._context.members()
+        members = self._tree.members()
         if target == -1:
             chosen = [pid for pid in members if pid != sender]
         else:

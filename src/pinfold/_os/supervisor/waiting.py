@@ -5,8 +5,7 @@ import errno
 import select
 
 from pinfold._os.linux import procfs
-from pinfold._os.linux.notify import Call, fail
-from pinfold._os.supervisor.dispatch import attempt
+from pinfold._os.linux.notify import TrappedCall, attempt, fail
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -18,7 +17,7 @@ _FIRST_PAUSE, _LONGEST_PAUSE = 0.002, 0.05
 _PATIENCE = 0.002
 
 
-class Impatient:
+class InterruptIfBlocked:
     """Interrupts a system call that blocks. The program shares its sockets' flags, so O_NONBLOCK is no guarantee."""
 
     def __enter__(self) -> None:
@@ -31,7 +30,7 @@ class Impatient:
 
 def keep_trying(
     loop: "Loop",
-    call: Call,
+    call: TrappedCall,
     try_once: "Callable[[], bool]",
     clean_up: "Callable[[], None]",
     ready: tuple[int, int] | None = None,
@@ -40,7 +39,7 @@ def keep_trying(
     is_waiting = True
     pause = _FIRST_PAUSE
 
-    def step(call: Call) -> None:
+    def step(call: TrappedCall) -> None:
         nonlocal is_waiting
         is_waiting = False
         try:
@@ -54,7 +53,7 @@ def keep_trying(
             if not is_waiting:
                 if ready:
                     loop.forget(ready[0])
-                with Impatient():  # Ours may be the last descriptor of a socket that lingers.
+                with InterruptIfBlocked():  # Ours may be the last descriptor of a socket that lingers.
                     clean_up()
 
     def on_ready(events: int) -> None:

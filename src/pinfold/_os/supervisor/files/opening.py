@@ -1,4 +1,8 @@
-"""`open`: performed by the supervisor where the policy allows what Landlock could not be told."""
+"""`open`: performed by the supervisor where the policy allows what Landlock could not be told.
+
+Landlock stands behind every open that is let continue. So this handler refuses nothing that Landlock would allow,
+except while learning. It adds the rights that the plan could not give to Landlock, and it records.
+"""
 
 import errno
 import os
@@ -6,56 +10,77 @@ import select
 import stat
 import sys
 
+from pinfold._facts.answers import about_files
 from pinfold._facts.links import resolve
 from pinfold._os.linux import landlock, procfs
-from pinfold._os.linux.notify import Call, fail, signed
+from pinfold._os.linux.notify import TrappedCall, fail, signed
 from pinfold._os.linux.raw import AT_FDCWD, open_without_links, syscall
-from pinfold._os.plan import WRITING_FLAGS
-from pinfold._os.supervisor.files.paths import Place, open_exactly, take_umask
+from pinfold._os.plan import WRITING_FLAGS, Plan
+from pinfold._os.providers.host_facts import is_replaced
+from pinfold._os.supervisor.files.paths import PathResolver, ResolvedPath, installed_prefixes, open_exactly, take_umask
+from pinfold._policy.decisions import Deny
+from pinfold._policy.decisions.file_operations import Open
+from pinfold._policy.decisions.files import Grant, lineage
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable
+    from collections.abc import Callable, Sequence
 
-    from pinfold._errors import Denial
-    from pinfold._os.supervisor.context import Context
+    from pinfold._os.supervisor.judge import Judge
+    from pinfold._os.supervisor.limits.enforcement import Limits
+    from pinfold._os.supervisor.loop import Loop
 
 _UNNAMED = os.O_TMPFILE & ~os.O_DIRECTORY
 # openat2 refuses the flags that open ignores.
 _KNOWN_FLAGS = WRITING_FLAGS | os.O_EXCL | os.O_APPEND | os.O_NONBLOCK | os.O_SYNC | os.O_DIRECT | os.O_NOFOLLOW
 _KNOWN_FLAGS |= os.O_NOATIME | os.O_TMPFILE
 _MAX_REMEMBERED = 256
-_MACHINERY = ("the standard library", "installed packages", "Pinfold", "the interpreter")
+_MAX_QUICKLY_CHECKED = 8
 
 
 class Opening:
-    def __init__(self, context: "Context") -> None:
-        self._context = context
+    def __init__(
+        self,
+        judge: "Judge",
+        paths: PathResolver,
+        plan: Plan,
+        loop: "Loop",
+        limits: "Limits | None",
+        program: int,
+        import_roots: "Sequence[str]",
+    ) -> None:
+        self._judge = judge
+        self._paths = paths
+        self._plan = plan
+        self._loop = loop
+        self._limits = limits
+        self._program = program
         # By working directory, text and flags: allowed names without links. Opening one fails if a link has appeared.
         self._opened_before: dict[tuple[str, str, int] | None, str] = {}
-        self._import_roots = {resolve(root or ".") for root in (*context.import_roots, *sys.path)}
-        folders = [grant for grant in context.files.grants if grant.kind == "directory"]
-        self._installed = tuple(grant.path + "/" for grant in folders if grant.purpose in _MACHINERY)
-        if context.records:
+        self._import_roots = {resolve(root or ".") for root in (*import_roots, *sys.path)}
+        self._held_by_inode = {grant.path: grant for grant in plan.held_by_inode}
+        self._installed = installed_prefixes(judge.rules.files)
+        if judge.is_recording:
             # A link may lead out of these, which a record must show. Python's own modules are too many to check.
             self._installed = tuple(path for path in self._installed if "python" in path or "pinfold" in path)
 
-    def handle(self, call: Call) -> None:
-        context = self._context
+    def handle(self, call: TrappedCall) -> None:
         if call.name == "openat":
-            folder, address, flags, mode = call.arguments[:4]
+            directory, address, flags, mode = call.arguments[:4]
         elif call.name == "open":
-            folder, (address, flags, mode) = AT_FDCWD, call.arguments[:3]
+            directory, (address, flags, mode) = AT_FDCWD, call.arguments[:3]
         else:
-            folder, flags, (address, mode) = AT_FDCWD, os.O_CREAT | os.O_WRONLY | os.O_TRUNC, call.arguments[:2]
-        if context.limits:
-            context.limits.admit_open()
+            directory, flags, (address, mode) = AT_FDCWD, os.O_CREAT | os.O_WRONLY | os.O_TRUNC, call.arguments[:2]
+        if self._landlock_is_enough(flags):
+            call.proceed()
+            return
+        if self._limits:
+            self._limits.admit_open()
         text = call.read_text(address)
-        is_writing = bool(flags & WRITING_FLAGS)
-        if not is_writing and text.startswith(self._installed) and "/../" not in text:
+        if not flags & WRITING_FLAGS and text.startswith(self._installed) and "/../" not in text:
             call.proceed()  # The bulk of all opens.
             return
-        is_plain = signed(folder) == AT_FDCWD and not (context.records or context.limits)
+        is_plain = signed(directory) == AT_FDCWD and not (self._judge.is_recording or self._limits)
         asked = ("" if text[:1] == "/" else os.readlink(f"/proc/{call.thread}/cwd"), text, flags) if is_plain else None
         if asked in self._opened_before:
             try:
@@ -66,86 +91,100 @@ class Opening:
                     raise
                 del self._opened_before[asked]
         keeps_last_link = flags & os.O_NOFOLLOW or (flags & os.O_CREAT and flags & os.O_EXCL)
-        place = Place(context, call, folder, text, not keeps_last_link or text.endswith("/"))
-        path = place.path
-        denial = self._decide(path, flags)
-        if denial:
-            self._refuse(call, place, denial, flags)
-            return
-        if context.records and not place.descriptor:
-            self._record(call, place, flags)
-        if is_writing and context.limits:
-            context.limits.note_written(path)
+        found = self._paths.resolve(call, directory, text, not keeps_last_link or text.endswith("/"))
+        operation = Open(found.path, writes=bool(flags & WRITING_FLAGS), creates=bool(flags & os.O_CREAT))
+        answer = self._judge.rules.settle(operation, about_files)
+        if isinstance(answer, Deny):
+            self._refuse(call, found, answer, flags)
+        elif self._grant(call, found, flags, mode) and asked:
+            if found.path == f"{asked[0]}/{text.removeprefix('./').removeprefix('/')}":
+                if len(self._opened_before) >= _MAX_REMEMBERED:
+                    self._opened_before.clear()
+                self._opened_before[asked] = found.path
+
+    def _landlock_is_enough(self, flags: int) -> bool:
+        """Whether the call was trapped only in case the host has replaced an exposed path, and it has not."""
+        plan = self._plan
+        if plan.decides_every_open or flags & plan.decided_open_flags or _truncates_unseen(flags):
+            return False
+        return len(plan.held_by_inode) <= _MAX_QUICKLY_CHECKED and not any(map(self._is_replaced, plan.held_by_inode))
+
+    def _is_replaced(self, grant: Grant) -> bool:
+        return is_replaced(grant, self._plan.host)
+
+    def _landlock_allows(self, path: str, flags: int) -> bool:
+        held = (self._held_by_inode[place] for place in lineage(path) if place in self._held_by_inode)
+        return self._plan.landlock_allows(path, _rights_for(flags)) and not any(map(self._is_replaced, held))
+
+    def _grant(self, call: TrappedCall, found: ResolvedPath, flags: int, mode: int) -> bool:
+        """Returns whether the supervisor opened it by its name, as it would the next time."""
+        path = found.path
+        if self._judge.is_recording and not found.descriptor:
+            self._record(call, found, flags)
+        if flags & WRITING_FLAGS and self._limits:
+            self._limits.note_written(path)
             if path == "/dev/zero" and flags & os.O_RDWR:
-                context.limits.admit_shared_zeros()
+                self._limits.admit_shared_zeros()
         if _truncates_unseen(flags):
             self._open(call, path, flags, mode)
         elif path == "/proc" or path.startswith("/proc/"):
-            self._open_in_proc(call, place, flags)
-        elif context.plan.landlock_allows(path, _rights_for(flags)) and not place.is_redirected:
+            self._open_in_proc(call, found, flags)
+        elif self._landlock_allows(path, flags) and not found.is_redirected:
             call.proceed()
         else:
-            self._open(call, path + "/" * (text.endswith(("/", "/.")) and path != "/"), flags, mode)
-            if asked and path == f"{asked[0]}/{text.removeprefix('./').removeprefix('/')}":
-                if len(self._opened_before) >= _MAX_REMEMBERED:
-                    self._opened_before.clear()
-                self._opened_before[asked] = path
+            self._open(call, path + "/" * (found.text.endswith(("/", "/.")) and path != "/"), flags, mode)
+            return True
+        return False
 
-    def _decide(self, path: str, flags: int) -> "Denial | None":
-        files = self._context.files
-        if flags & WRITING_FLAGS:
-            return files.deny_write(path)
-        return files.deny_list(path) if flags & os.O_DIRECTORY else files.deny_read(path)
+    def _refuse(self, call: TrappedCall, found: ResolvedPath, answer: Deny, flags: int) -> None:
+        if not found.descriptor and not self._is_search_for_modules(found.path, flags):
+            self._judge.record_denial(call, answer)
+        if answer.is_hidden or _truncates_unseen(flags) or (self._plan.learning and not answer.fails_anyway):
+            raise fail(answer.errno)
+        call.proceed()  # Landlock or the mount namespace refuses it, with the error that an untrapped call would get.
 
-    def _refuse(self, call: Call, place: Place, denial: "Denial", flags: int) -> None:
-        context, path = self._context, place.path
-        is_hidden = context.files.is_hidden(path)
-        number = errno.ENOENT if is_hidden else errno.EACCES
-        is_real = place.exists or flags & os.O_CREAT
-        if is_real and not place.descriptor and not self._is_machinery(path, flags):
-            context.denied(call, denial, number)
-        if is_hidden or _truncates_unseen(flags) or (is_real and context.policy.learning):
-            raise fail(number)
-        call.proceed()  # Landlock or the view refuses it, with the error that an untrapped call would get.
+    def _is_search_for_modules(self, path: str, flags: int) -> bool:
+        """The import system lists each of its roots, and does without those that it cannot."""
+        return not flags & WRITING_FLAGS and path in self._import_roots
 
-    def _is_machinery(self, path: str, flags: int) -> bool:
-        """The import system lists its roots and caches bytecode, and does without either."""
-        return "/__pycache__/" in path if flags & WRITING_FLAGS else path in self._import_roots
+    def _record(self, call: TrappedCall, found: ResolvedPath, flags: int) -> None:
+        path = found.path
 
-    def _record(self, call: Call, place: Place, flags: int) -> None:
-        path = place.path
-        if self._is_machinery(path, flags):
+        def record(action: str, detail: str = "") -> None:
+            self._judge.record_success(call, action, path, detail, found.given)
+
+        if self._is_search_for_modules(path, flags):
             return
-        if not place.exists:
+        if not found.exists:
             if flags & os.O_CREAT and os.access(os.path.dirname(path), os.W_OK):
-                self._context.allowed(call, "write", path, "create")
+                record("write", "create")
         elif flags & WRITING_FLAGS:
             if os.access(path, os.W_OK):
-                self._context.allowed(call, "write", path)
+                record("write")
         elif os.access(path, os.R_OK):
             if os.path.isdir(path):
-                self._context.allowed(call, "list", path, "" if flags & os.O_DIRECTORY else "as a file")
+                record("list", "" if flags & os.O_DIRECTORY else "as a file")
             else:
-                self._context.allowed(call, "read", path)
+                record("read")
 
-    def _open_in_proc(self, call: Call, place: Place, flags: int) -> None:
-        """Landlock's rule on /proc/self covers the first process. The others get their own folder from us."""
-        is_own = (place.path + "/").startswith("/proc/self/")
+    def _open_in_proc(self, call: TrappedCall, found: ResolvedPath, flags: int) -> None:
+        """Landlock's rule on /proc/self covers the first process. The others get their own directory from us."""
+        is_own = (found.path + "/").startswith("/proc/self/")
         process = procfs.status(call.thread, "Tgid") if is_own else 0
-        is_covered = process == self._context.program or "/proc" in self._context.plan.rights
-        if not is_own or is_covered or place.descriptor or flags & WRITING_FLAGS:
+        is_covered = process == self._program or "/proc" in self._plan.rights
+        if not is_own or is_covered or found.descriptor or flags & WRITING_FLAGS:
             call.proceed()
             return
         # In a namespace the caller's /proc is another one, with its own numbers.
         root = os.open(f"/proc/{call.thread}/root/proc", os.O_PATH)
         try:
-            name = f"{procfs.status(call.thread, 'NStgid')}{place.path.removeprefix('/proc/self')}"
-            opened = open_without_links(name, flags & _KNOWN_FLAGS & ~_UNNAMED, folder=root)
+            name = f"{procfs.status(call.thread, 'NStgid')}{found.path.removeprefix('/proc/self')}"
+            opened = open_without_links(name, flags & _KNOWN_FLAGS & ~_UNNAMED, directory=root)
         finally:
             os.close(root)
         _hand_over(call, opened, flags)
 
-    def _open(self, call: Call, path: str, flags: int, mode: int) -> None:
+    def _open(self, call: TrappedCall, path: str, flags: int, mode: int) -> None:
         if flags & (os.O_CREAT | _UNNAMED):
             take_umask(call)
         else:
@@ -167,7 +206,7 @@ class Opening:
         else:
             self._wait_for_writer(call, opened, flags)
 
-    def _wait_for_reader(self, call: Call, open_now: "Callable[[], int]", flags: int) -> None:
+    def _wait_for_reader(self, call: TrappedCall, open_now: "Callable[[], int]", flags: int) -> None:
         from pinfold._os.supervisor.waiting import keep_trying
 
         def try_once() -> bool:
@@ -179,9 +218,9 @@ class Opening:
                 return False
             return True
 
-        keep_trying(self._context.loop, call, try_once, lambda: None)
+        keep_trying(self._loop, call, try_once, lambda: None)
 
-    def _wait_for_writer(self, call: Call, fifo: int, flags: int) -> None:
+    def _wait_for_writer(self, call: TrappedCall, fifo: int, flags: int) -> None:
         from pinfold._os.supervisor.waiting import is_ready, keep_trying
 
         def try_once() -> bool:
@@ -190,7 +229,7 @@ class Opening:
             _hand_over(call, os.dup(fifo), flags)
             return True
 
-        keep_trying(self._context.loop, call, try_once, lambda: os.close(fifo), (fifo, select.POLLIN))
+        keep_trying(self._loop, call, try_once, lambda: os.close(fifo), (fifo, select.POLLIN))
 
 
 def _has_writer(fifo: int) -> bool:
@@ -216,7 +255,7 @@ def _rights_for(flags: int) -> int:
     return landlock.READ_DIR if flags & os.O_DIRECTORY else landlock.READ_FILE
 
 
-def _hand_over(call: Call, opened: int, flags: int) -> None:
+def _hand_over(call: TrappedCall, opened: int, flags: int) -> None:
     try:
         if not flags & os.O_NONBLOCK:
             os.set_blocking(opened, True)

@@ -1,7 +1,13 @@
 """Finds what a path in a trapped call names, and opens exactly that.
 
-A path is first resolved to a name without links, and the policy is asked about that name. It is then opened in a way
-that fails at any link. So whatever changes meanwhile, the name that was decided is the one that is acted on.
+The program can change any link or directory that it may write to, at any moment. So it is not enough to check a path
+and then use it. A path is first resolved, one name at a time, to a name without links, and the rules are asked about
+that name. The name is then opened with RESOLVE_NO_SYMLINKS, which fails if a link has appeared anywhere in it. Whatever
+changes meanwhile, the name that was decided is the one that is acted on.
+
+The supervisor resolves in its own mount namespace, where every path means what it does on the host. Two places mean
+something else to the program. /dev/shm is turned to the sandbox's own directory. /proc/self is read from the caller's
+directory in /proc, no other process's links are followed, and nothing in /proc is ever opened by name.
 """
 
 import errno
@@ -9,36 +15,38 @@ import os
 
 from pinfold._facts.links import follow
 from pinfold._os.linux import procfs
-from pinfold._os.linux.notify import Call, fail, signed
+from pinfold._os.linux.notify import TrappedCall, fail, signed
 from pinfold._os.linux.raw import AT_FDCWD, open_without_links
 from pinfold._policy.decisions.files import is_within
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from pinfold._os.supervisor.context import Context
+    from pinfold._policy.decisions.files import FileRules
 
 AT_SYMLINK_NOFOLLOW, AT_EMPTY_PATH = 0x100, 0x1000
 _OWN = "/proc/self/"
 _DELETED = " (deleted)"
+_INSTALLED = ("the standard library", "installed packages", "Pinfold", "the interpreter")
 
 
-class Place:
+class ResolvedPath:
     """A resolved path, and what was seen on the way to it."""
 
-    __slots__ = ("_context", "_missing", "_thread", "descriptor", "is_redirected", "path", "text")
+    __slots__ = ("_missing", "_shared_memory", "_thread", "descriptor", "given", "is_redirected", "path", "text")
 
-    def __init__(self, context: "Context", call: Call, folder: int, text: str, follow_last: bool) -> None:
-        self._context = context
+    def __init__(self, call: TrappedCall, directory: int, text: str, follow_last: bool, shared_memory: str) -> None:
+        self._shared_memory = shared_memory
         self._thread = call.thread
         self._missing: tuple[str, int] | None = None
         self.text = text
+        self.given = text if text[:1] == "/" or signed(directory) == AT_FDCWD else ""
         self.descriptor = ""  # The caller's descriptor, if the path led through /proc/self/fd.
-        self.is_redirected = False  # It led through /dev/shm, which for the kernel is another folder.
+        self.is_redirected = False  # It led through /dev/shm, which for the kernel is another directory.
         if not text:
             raise fail(errno.ENOENT)
         start = ""
         if text[0] != "/":
-            start = self._folder(signed(folder))
+            start = self._directory(signed(directory))
             call.confirm()
             if start.startswith(("/dev/shm", "/proc/")):
                 start, text = "", f"{start}/{text}"
@@ -57,13 +65,13 @@ class Place:
         return last if last in (".", "..") else ""
 
     def open_parent(self) -> tuple[int, str]:
-        """The folder that holds it, and its name there. A trailing slash is kept, for the kernel to judge."""
+        """The directory that holds it, and its name there. A trailing slash is kept, for the kernel to judge."""
         parent, _, name = self.path.rpartition("/")
         if not name or self.dots:
             raise fail(errno.EEXIST if self.exists else errno.ENOENT)
         return open_exactly(parent or "/", os.O_PATH | os.O_DIRECTORY), name + "/" * self.text.endswith("/")
 
-    def _folder(self, number: int) -> str:
+    def _directory(self, number: int) -> str:
         try:
             path = os.readlink(f"/proc/{self._thread}/" + ("cwd" if number == AT_FDCWD else f"fd/{number}"))
         except FileNotFoundError:
@@ -75,9 +83,9 @@ class Place:
     def _read_link(self, path: str) -> str | None:
         if path.startswith("/proc/"):
             return self._read_proc_link(path)
-        if path == "/dev/shm" and self._context.files.is_always_granted(path, write=True):
+        if path == "/dev/shm" and self._shared_memory:
             self.is_redirected = True
-            return self._context.folder + "/shm"
+            return self._shared_memory
         try:
             return os.readlink(path)
         except OSError as error:
@@ -102,35 +110,40 @@ class Place:
         return target if target[0] == "/" and not target.endswith(_DELETED) else None
 
 
-def open_exactly(path: str, flags: int, mode: int = 0) -> int:
-    # There the supervisor could see what the sandbox must not: its own variables, for one.
-    if path == "/proc" or path.startswith("/proc/"):
-        raise fail(errno.EACCES)
-    return open_without_links(path, flags, mode)
+class PathResolver:
+    def __init__(self, files: "FileRules", run_directory: str) -> None:
+        self._shared_memory = run_directory + "/shm" if files.is_always_granted("/dev/shm", write=True) else ""
 
+    def resolve(self, call: TrappedCall, directory: int, text: str, follow_last: bool) -> ResolvedPath:
+        return ResolvedPath(call, directory, text, follow_last, self._shared_memory)
 
-def hold(context: "Context", call: Call, folder: int, text: str | None, follow_last: bool) -> tuple[int, str]:
-    """An O_PATH descriptor for a path, or for `folder` itself without one, and its name: "" if it has none."""
-    if text is not None:
-        place = Place(context, call, folder, text, follow_last or text.endswith("/"))
-        if not (follow_last and place.path == f"{_OWN}fd/{place.descriptor}"):
-            only_folders = os.O_DIRECTORY if text.endswith("/") else 0
-            return open_exactly(place.path, os.O_PATH | os.O_NOFOLLOW | only_folders), place.path
-        folder = int(place.descriptor)
-    try:
-        name = "cwd" if signed(folder) == AT_FDCWD else f"fd/{signed(folder)}"
-        held = os.open(f"/proc/{call.thread}/{name}", os.O_PATH)
-    except FileNotFoundError:
-        raise fail(errno.EBADF) from None
-    try:
-        call.confirm()
+    def hold(self, call: TrappedCall, directory: int, text: str | None, follow_last: bool) -> tuple[int, str]:
+        """An O_PATH descriptor for a path, or for `directory` itself without one, and its name: "" if it has none."""
+        if text is not None:
+            found = self.resolve(call, directory, text, follow_last or text.endswith("/"))
+            if not (follow_last and found.path == f"{_OWN}fd/{found.descriptor}"):
+                only_directories = os.O_DIRECTORY if text.endswith("/") else 0
+                return open_exactly(found.path, os.O_PATH | os.O_NOFOLLOW | only_directories), found.path
+            directory = int(found.descriptor)
+        try:
+            name = "cwd" if signed(directory) == AT_FDCWD else f"fd/{signed(directory)}"
+            held = os.open(f"/proc/{call.thread}/{name}", os.O_PATH)
+        except FileNotFoundError:
+            raise fail(errno.EBADF) from None
+        try:
+            call.confirm()
+            return self._name_held(call, held)
+        finally:
+            os.close(held)
+
+    def _name_held(self, call: TrappedCall, held: int) -> tuple[int, str]:
         facts, path = os.fstat(held), os.readlink(own_name(held))
         if path.startswith(("pipe:", "socket:")) or (path.startswith("/memfd:") and facts.st_nlink == 0):
             return os.dup(held), ""
         if path[0] != "/":
             raise fail(errno.EPERM)
-        # The name came from the caller's view. It counts only if it is this very file in ours.
-        path = Place(context, call, AT_FDCWD, path, False).path
+        # The name came from the caller's mount namespace. It counts only if it is this very file in ours.
+        path = self.resolve(call, AT_FDCWD, path, follow_last=False).path
         if path.endswith(_DELETED) and not os.path.lexists(path):
             return os.dup(held), path.removesuffix(_DELETED)
         named = open_exactly(path, os.O_PATH | os.O_NOFOLLOW)
@@ -138,18 +151,20 @@ def hold(context: "Context", call: Call, folder: int, text: str | None, follow_l
             os.close(named)
             raise fail(errno.EPERM)
         return named, path
-    finally:
-        os.close(held)
 
 
-def is_visible(context: "Context", path: str) -> bool:
-    """Whether the program may know that it exists. If not, our errors must not tell."""
-    files = context.files
-    if files.is_hidden(path):
-        return False
-    if not context.plan.namespaced or files.deny_read(path) is None:
-        return True
-    return any(is_within(place, path) for place in (files.directory, *(grant.path for grant in files.grants)))
+def installed_prefixes(files: "FileRules") -> tuple[str, ...]:
+    """How the paths of Python's own files begin. They are the bulk of all paths, and always readable."""
+    return tuple(
+        grant.path + "/" for grant in files.grants if grant.kind == "directory" and grant.purpose in _INSTALLED
+    )
+
+
+def open_exactly(path: str, flags: int, mode: int = 0) -> int:
+    # There the supervisor could see what the sandbox must not: its own variables, for one.
+    if path == "/proc" or path.startswith("/proc/"):
+        raise fail(errno.EACCES)
+    return open_without_links(path, flags, mode)
 
 
 def own_name(descriptor: int) -> str:
@@ -157,5 +172,5 @@ def own_name(descriptor: int) -> str:
     return f"/proc/self/fd/{descriptor}"
 
 
-def take_umask(call: Call) -> None:
+def take_umask(call: TrappedCall) -> None:
     os.umask(procfs.status(call.thread, "Umask", 8))

@@ -18,8 +18,11 @@ from pinfold._os.supervisor.limits.meters import SECONDS_BETWEEN_CPU_COUNTS, Cpu
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from pinfold._os.child.last_steps import Recipe
-    from pinfold._os.linux.notify import Call
-    from pinfold._os.supervisor.context import Context
+    from pinfold._os.linux.notify import TrappedCall
+    from pinfold._os.supervisor.confined_tree import ConfinedTree
+    from pinfold._os.supervisor.loop import Loop
+    from pinfold._os.supervisor.records import Records
+    from pinfold._policy import Policy
 
 _COUNTED = ("limit-cpu", "limit-memory", "limit-processes", "limit-open-files")
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.005, 0.05
@@ -29,17 +32,20 @@ _MAX_WATCHED_FILES = 4096
 
 
 class Limits:
-    def __init__(self, context: "Context") -> None:
-        self._context = context
-        self._amounts = limits_of(context.policy)
-        if context.job.control is not None:  # The application applies these two to each call.
+    def __init__(self, policy: "Policy", run_directory: str, loop: "Loop", records: "Records", is_served: bool) -> None:
+        self._policy = policy
+        self._loop = loop
+        self._records = records
+        self.hit: dict[str, Denial] = {}
+        self._amounts = limits_of(policy)
+        if is_served:  # The application applies these two to each call.
             self._amounts.pop("limit-time", None)
             self._amounts.pop("limit-output", None)
         for key in _COUNTED:
             if key in self._amounts and sys.platform != "linux":
                 raise SandBoxError(f"{key} cannot be enforced on {sys.platform}: remove it, or run on Linux")
         self._cpu = CpuMeter()
-        self._memory = MemoryMeter(context.folder)
+        self._memory = MemoryMeter(run_directory)
         self._forking: dict[int, tuple[float, set[bytes]]] = {}
         self._written: dict[str, None] = {}
 
@@ -52,19 +58,20 @@ class Limits:
 
             self._output = Output(int(self._amounts["limit-output"]), recipe)
 
-    def start(self) -> None:
-        loop = self._context.loop
+    def start(self, tree: "ConfinedTree") -> None:
+        self._tree = tree
+        loop = self._loop
         if "limit-time" in self._amounts:
             loop.later(self._amounts["limit-time"], lambda: self._end("limit-time", "time", TIMED_OUT))
         if "limit-output" in self._amounts:
             self._output.start(lambda: loop.from_thread(lambda: self._end("limit-output", "output")))
-            self._context.at_close.append(self._finish_output)
+            self._loop.at_close.append(self._finish_output)
         if "limit-file-size" in self._amounts:
-            self._context.at_close.append(self._look_for_full_files)
+            self._loop.at_close.append(self._look_for_full_files)
         if any(key in self._amounts for key in _COUNTED):
             loop.later(_SHORTEST_PAUSE, self._count)
 
-    def handle(self, call: "Call") -> None:
+    def handle(self, call: "TrappedCall") -> None:
         if call.name == "exit_group":
             self._cpu.note_exit(procfs.status(call.thread, "Tgid"))
         elif call.name == "memfd_create":  # Callers fall back to a temporary file.
@@ -111,19 +118,19 @@ class Limits:
                 self._end("limit-cpu", "CPU time", TIMED_OUT)
             pause = SECONDS_BETWEEN_CPU_COUNTS
         if "limit-memory" in amounts:
-            counted = [pid for pid in everyone if pid != self._context.first_process]
+            counted = [pid for pid in everyone if pid != self._tree.parent]
             room = amounts["limit-memory"] - self._memory.bytes_used(counted, amounts["limit-memory"])
             if room < 0:
                 self._end("limit-memory", "memory")
             pause = min(pause, max(room / _BYTES_A_SECOND, _SHORTEST_PAUSE))
-        if "limit-processes" in amounts and len(self._context.members_and_guests()) > amounts["limit-processes"]:
+        if "limit-processes" in amounts and len(self._tree.members_with_rightless()) > amounts["limit-processes"]:
             self._end("limit-processes", "processes")
         if "limit-open-files" in amounts and self._open_files() > amounts["limit-open-files"]:
             self._end("limit-open-files", "open files")
-        self._context.loop.later(pause, self._count)
+        self._loop.later(pause, self._count)
 
     def _open_files(self) -> int:
-        return sum(len(procfs.entries(f"/proc/{living_thread(pid)}/fd")) for pid in self._context.members_and_guests())
+        return sum(len(procfs.listdir(f"/proc/{living_thread(pid)}/fd")) for pid in self._tree.members_with_rightless())
 
     def _admit_fork(self, thread: int) -> None:
         """A fork that was let through counts from that moment, not from when its child appears."""
@@ -138,14 +145,14 @@ class Limits:
         self._forking = {
             other: state for other, state in self._forking.items() if other != thread and is_under_way(other, *state)
         }
-        if len(self._context.members_and_guests()) + len(self._forking) >= self._amounts["limit-processes"]:
+        if len(self._tree.members_with_rightless()) + len(self._forking) >= self._amounts["limit-processes"]:
             raise self._refusal("limit-processes", "another process", errno.EAGAIN)
         self._forking[thread] = (time.monotonic(), children_of(thread))
 
     def _finish_output(self) -> None:
-        outcome = self._context.outcome
+        outcome = self._loop.outcome
         if self._output.finish(patiently=outcome is not None and outcome.denial is None and outcome.status >= 0):
-            self._context.outcome = None if outcome and outcome.denial is None else outcome
+            self._loop.outcome = None if outcome and outcome.denial is None else outcome
             self._end("limit-output", "output")
 
     def _look_for_full_files(self) -> None:
@@ -156,17 +163,16 @@ class Limits:
                 return
 
     def _end(self, key: str, what: str, status: int = OVER_LIMIT) -> None:
-        if self._context.outcome is None:
-            self._context.end(Outcome(status, self._hit(key, f"the program was ended: its {what} passed")))
+        if self._loop.outcome is None:
+            self._loop.end(Outcome(status, self._hit(key, f"the program was ended: its {what} passed")))
 
     def _refusal(self, key: str, what: str, number: int) -> OSError:
         return OSError(number, self._hit(key, f"{what} was refused by").reason)
 
     def _hit(self, key: str, what: str) -> Denial:
-        rule = self._context.policy.rule_for(key)
+        rule = self._policy.rule_for(key)
         assert rule is not None
         denial = Denial("limit", key, f"{what} '{rule.text}' ({rule.origin})", "", rule.text, rule.origin)
-        self._context.limits_hit[key] = denial
-        if self._context.records:
-            self._context.records.add(self._context.program, "limit", key, "", denial)
+        self.hit[key] = denial
+        self._records.add(self._tree.program, "limit", key, "", denial)
         return denial

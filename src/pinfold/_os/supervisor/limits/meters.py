@@ -62,12 +62,12 @@ class CpuMeter:
 class MemoryMeter:
     """Counts pages that only the end of the program would free. Those of files on disk are not among them."""
 
-    def __init__(self, run_folder: str) -> None:
-        self._folder = run_folder
-        self._device = os.stat(run_folder).st_dev
+    def __init__(self, run_directory: str) -> None:
+        self._directory = run_directory
+        self._device = os.stat(run_directory).st_dev
         number = b" %d:%d " % (os.major(self._device), os.minor(self._device))
         mounts = procfs.read("/proc/self/mountinfo").splitlines()
-        self._folder_is_memory = any(number in line and b" - tmpfs " in line for line in mounts)
+        self._directory_is_memory = any(number in line and b" - tmpfs " in line for line in mounts)
         self._shared_sizes: list[int] = []  # The largest first.
 
     def note_shared_mapping(self, size: int) -> None:
@@ -75,7 +75,7 @@ class MemoryMeter:
 
     def bytes_used(self, pids: list[int], limit: float) -> int:
         threads = [living_thread(pid) for pid in pids]
-        shared = self._shared_mappings(threads) + (self._temporary_files(threads) if self._folder_is_memory else 0)
+        shared = self._shared_mappings(threads) + (self._temporary_files(threads) if self._directory_is_memory else 0)
         resident = sum(_bytes(f"/proc/{thread}/status", "RssAnon", "VmSwap", "VmPTE") for thread in threads)
         if len(pids) > 1 and shared + resident > limit:
             # Forked processes share pages. Dividing them is slow, so it waits until it matters.
@@ -95,8 +95,8 @@ class MemoryMeter:
         return sum(sizes[: len(objects)]) + max(len(objects) - len(sizes), 0) * sizes[-1]
 
     def _temporary_files(self, threads: list[int]) -> int:
-        named = [f"{parent}/{name}" for parent, _, names in os.walk(self._folder) for name in names]
-        held = [f"/proc/{thread}/fd/{name}" for thread in threads for name in procfs.entries(f"/proc/{thread}/fd")]
+        named = [f"{parent}/{name}" for parent, _, names in os.walk(self._directory) for name in names]
+        held = [f"/proc/{thread}/fd/{name}" for thread in threads for name in procfs.listdir(f"/proc/{thread}/fd")]
         sizes = {}
         for paths, are_held in ((named, False), (held, True)):
             for path in paths:
@@ -113,7 +113,7 @@ def living_thread(pid: int) -> int:
     """Once a process's first thread has exited, /proc shows its memory and descriptors only under the others."""
     if procfs.stat(pid)[:1] != [b"Z"]:
         return pid
-    return next((int(name) for name in procfs.entries(f"/proc/{pid}/task") if int(name) != pid), pid)
+    return next((int(name) for name in procfs.listdir(f"/proc/{pid}/task") if int(name) != pid), pid)
 
 
 def _own_share(thread: int) -> int:

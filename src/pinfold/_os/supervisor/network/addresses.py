@@ -47,14 +47,6 @@ class Address:
         syscall(question, sock.fileno(), address_of(raw), address_of(length))
         return cls(bytes(raw), is_destination=False)
 
-    @property
-    def is_wildcard(self) -> bool:
-        return self.host in ("0.0.0.0", "::")
-
-    @property
-    def is_loopback(self) -> bool:
-        return self.host == "::1" or self.host.startswith("127.")
-
 
 def unix_name(raw: bytes) -> bytes:
     """The path; or, for an abstract or an unnamed address, what begins with a zero byte or is empty."""

@@ -5,12 +5,15 @@ No byte of a query leaves the host. The supervisor takes the name, asks the poli
 
 import _socket
 
-from pinfold._os.supervisor.waiting import Impatient
+from pinfold._os.supervisor.waiting import InterruptIfBlocked
+from pinfold._policy.decisions import Deny
+from pinfold._policy.decisions.network_operations import LookUp
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from pinfold._os.linux.notify import Call
-    from pinfold._os.supervisor.context import Context
+    from pinfold._os.linux.notify import TrappedCall
+    from pinfold._os.supervisor.judge import Judge
+    from pinfold._os.supervisor.loop import Loop
     from pinfold._os.supervisor.network.names import Names
 
 _FAMILIES = {1: _socket.AF_INET, 28: _socket.AF_INET6}  # By record type: A and AAAA.
@@ -54,15 +57,18 @@ class Query:
 
 
 class Conversation:
-    def __init__(self, context: "Context", names: "Names", call: "Call", connection: _socket.socket) -> None:
-        self._context = context
+    def __init__(
+        self, judge: "Judge", loop: "Loop", names: "Names", call: "TrappedCall", connection: _socket.socket
+    ) -> None:
+        self._judge = judge
+        self._loop = loop
         self._names = names
         self._call = call
         self._connection = connection
         self._unread = b""
         self._unanswered = 0
         connection.setblocking(False)
-        context.loop.watch(connection.fileno(), lambda events: self._read())
+        loop.watch(connection.fileno(), lambda events: self._read())
 
     @property
     def is_open(self) -> bool:
@@ -70,7 +76,7 @@ class Conversation:
 
     def _read(self) -> None:
         try:
-            with Impatient():  # A socket that was sent along is closed here, and may linger.
+            with InterruptIfBlocked():  # A socket that was sent along is closed here, and may linger.
                 data = self._connection.recv(4096)
             self._unread += data
             while len(self._unread) >= (end := 2 + int.from_bytes(self._unread[:2], "big")):
@@ -87,9 +93,10 @@ class Conversation:
     def _consider(self, query: Query) -> None:
         if query.family is None:
             self._send(query.reply(_NO_SUCH_NAME if query.name.endswith(".arpa") else _NO_ERROR, []))
-        elif denial := self._context.policy.deny_lookup(query.name):
+        # A resolver that asks us has not found the name in the hosts file.
+        elif isinstance(answer := self._judge.rules.settle(LookUp(query.name), lambda fact: False), Deny):
             if query.family == _socket.AF_INET:  # Its twin for IPv6 would be a second line in the log.
-                self._context.denied(self._call, denial, 0)
+                self._judge.record_denial(self._call, answer)
             self._send(query.reply(_NO_SUCH_NAME, []))
         else:
             self._names.look_up([query.name], lambda: self._answer(query))
@@ -98,7 +105,7 @@ class Conversation:
         answer = self._names.answer(query.name)
         code = {0: _NO_ERROR, _socket.EAI_AGAIN: _SERVER_FAILURE}.get(answer.error, _NO_SUCH_NAME)
         if code == _NO_ERROR:
-            self._context.allowed(self._call, "lookup", query.name)
+            self._judge.record_success(self._call, "lookup", query.name)
         self._send(query.reply(code, answer.addresses if code == _NO_ERROR else []))
 
     def _send(self, reply: bytes) -> None:
@@ -110,6 +117,6 @@ class Conversation:
 
     def _close(self) -> None:
         if self.is_open:
-            self._context.loop.forget(self._connection.fileno())
-            with Impatient():
+            self._loop.forget(self._connection.fileno())
+            with InterruptIfBlocked():
                 self._connection.close()

@@ -4,10 +4,7 @@ import _signal
 import _socket
 import _thread
 import errno
-import os
 import time
-
-from pinfold._os.linux import procfs
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -125,25 +122,3 @@ class Names:
             if not self._names_by_address[address]:
                 del self._names_by_address[address]
         return answer
-
-
-def hosts_file_names(address: str) -> list[str]:
-    return [name.lower() for first, *names in _lines("/etc/hosts") if _normalised(first) == address for name in names]
-
-
-def name_servers() -> set[str]:
-    found = {_normalised(words[1]) for words in _lines("/etc/resolv.conf") if words[0] == "nameserver" and words[1:]}
-    return found or {"127.0.0.1"}
-
-
-def _lines(path: str) -> list[list[str]]:
-    lines = [line.partition("#")[0].split() for line in os.fsdecode(procfs.read(path)).splitlines()]
-    return [words for words in lines if words]
-
-
-def _normalised(address: str) -> str:
-    family = _socket.AF_INET6 if ":" in address else _socket.AF_INET
-    try:
-        return str(_socket.inet_ntop(family, _socket.inet_pton(family, address.partition("%")[0])))
-    except (OSError, ValueError):
-        return ""

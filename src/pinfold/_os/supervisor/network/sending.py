@@ -8,14 +8,15 @@ import select
 from _struct import Struct
 
 from pinfold._os.linux import procfs
-from pinfold._os.linux.notify import Call, fail, signed
+from pinfold._os.linux.notify import TrappedCall, fail, signed
 from pinfold._os.linux.raw import address_of, syscall, words
 from pinfold._os.supervisor.network.addresses import MAX_LENGTH, Address, unix_name
 from pinfold._os.supervisor.waiting import is_ready, keep_trying
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from pinfold._os.supervisor.context import Context
+    from pinfold._os.plan import Plan
+    from pinfold._os.supervisor.loop import Loop
     from pinfold._os.supervisor.network.destinations import Destinations
     from pinfold._os.supervisor.network.sockets import Sockets
     from pinfold._os.supervisor.network.unix import Unix
@@ -32,16 +33,19 @@ _HARMLESS_CONTROLS = {(0, 1), (0, 2), (0, 8), (41, 50), (41, 52), (41, 67), (17,
 
 
 class Sending:
-    def __init__(self, context: "Context", sockets: "Sockets", destinations: "Destinations", unix: "Unix") -> None:
-        self._context = context
+    def __init__(
+        self, plan: "Plan", loop: "Loop", sockets: "Sockets", destinations: "Destinations", unix: "Unix"
+    ) -> None:
+        self._plan = plan
+        self._loop = loop
         self._sockets = sockets
         self._destinations = destinations
         self._unix = unix
 
-    def send(self, call: Call, sock: _socket.socket | None) -> None:
+    def send(self, call: TrappedCall, sock: _socket.socket | None) -> None:
         if sock is None or sock.type != _socket.SOCK_DGRAM:
             # A stream ignores the address. But another thread could put a datagram socket at the same number.
-            if self._context.policy.learning or self._stays_a_stream(call):
+            if self._plan.learning or self._stays_a_stream(call):
                 call.proceed()
                 return
             if sock is None:
@@ -89,16 +93,16 @@ class Sending:
             call.answer(1 if call.name == "sendmmsg" else sent)
             return True
 
-        keep_trying(self._context.loop, call, try_once, clean_up, (descriptor, select.POLLOUT))
+        keep_trying(self._loop, call, try_once, clean_up, (descriptor, select.POLLOUT))
 
-    def _stays_a_stream(self, call: Call) -> bool:
+    def _stays_a_stream(self, call: TrappedCall) -> bool:
         """In this order: once the caller is known to be alone, nobody can change what it holds."""
         if procfs.status(call.thread, "Threads") != 1:
             return False
         kind = os.getxattr(f"/proc/{call.thread}/fd/{signed(call.arguments[0])}", "system.sockprotoname")
         return kind.rstrip(b"\0") in (b"TCP", b"TCPv6", b"UNIX-STREAM")
 
-    def _copy(self, call: Call, sock: _socket.socket) -> tuple[bytes, list[tuple[int, int]], bytes, int]:
+    def _copy(self, call: TrappedCall, sock: _socket.socket) -> tuple[bytes, list[tuple[int, int]], bytes, int]:
         """The address, where the data is, the control messages and the flags."""
         arguments = call.arguments
         controls = b""
@@ -126,7 +130,7 @@ class Sending:
             raise fail(errno.EMSGSIZE)
         return call.read(name_at, signed(name_size)) if name_at else b"", buffers, controls, signed(flags)
 
-    def _decide(self, call: Call, sock: _socket.socket, name: bytes, held: list[int]) -> bytes:
+    def _decide(self, call: TrappedCall, sock: _socket.socket, name: bytes, held: list[int]) -> bytes:
         if sock.type != _socket.SOCK_DGRAM:
             return b""
         if sock.family == _socket.AF_UNIX:
@@ -137,14 +141,14 @@ class Sending:
         if sock.proto != _socket.IPPROTO_UDP:
             raise fail(errno.EACCES)
         if not name:
-            if self._context.policy.learning:  # Only now is it more than glibc sorting addresses.
+            if self._plan.learning:  # Only now is it more than glibc sorting addresses.
                 self._destinations.admit_out(call, "udp", Address.of(sock, "getpeername"))
             return b""
         address = Address(name, is_destination=True)
         self._destinations.admit_out(call, "udp", address)
         return address.raw
 
-    def _translate(self, call: Call, controls: bytes, held: list[int]) -> bytes:
+    def _translate(self, call: TrappedCall, controls: bytes, held: list[int]) -> bytes:
         """Descriptor numbers in a message are the caller's. Passed on as they are, they would name ours."""
         result = b""
         while len(controls) >= _CONTROL.size:
@@ -152,7 +156,7 @@ class Sending:
             if not _CONTROL.size <= size <= len(controls):
                 raise fail(errno.EINVAL)
             data, controls = controls[_CONTROL.size : size], controls[size + -size % 8 :]
-            if (level, kind) == _RIGHTS and self._context.plan.can_borrow:
+            if (level, kind) == _RIGHTS and self._plan.can_borrow:
                 first = len(held)
                 for at in range(0, len(data) - 3, 4):
                     held.append(self._sockets.borrow(call, int.from_bytes(data[at : at + 4], "little")))
@@ -163,7 +167,7 @@ class Sending:
         return result
 
 
-def _read(call: Call, buffers: list[tuple[int, int]], skip: int, most: int) -> bytes:
+def _read(call: TrappedCall, buffers: list[tuple[int, int]], skip: int, most: int) -> bytes:
     data = bytearray()
     for address, size in buffers:
         skipped = min(skip, size)

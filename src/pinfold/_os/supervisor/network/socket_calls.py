@@ -7,41 +7,49 @@ import select
 
 from pinfold._os.job import RIGHTLESS_NAME
 from pinfold._os.linux import procfs
-from pinfold._os.linux.notify import Call, fail, signed
+from pinfold._os.linux.notify import TrappedCall, fail, signed
 from pinfold._os.linux.raw import syscall
 from pinfold._os.supervisor.network.addresses import MAX_LENGTH, Address, family_of, unix_name
 from pinfold._os.supervisor.network.destinations import Destinations, LookupNeeded
 from pinfold._os.supervisor.network.sockets import Sockets, is_connected_stream, name_of
 from pinfold._os.supervisor.network.unix import Unix
-from pinfold._os.supervisor.waiting import Impatient, is_ready, keep_trying
+from pinfold._os.supervisor.waiting import InterruptIfBlocked, is_ready, keep_trying
+from pinfold._policy.decisions.network_operations import Bind, Listen
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from pinfold._os.supervisor.context import Context
+    from pinfold._os.plan import Plan
+    from pinfold._os.supervisor.confined_tree import ConfinedTree
+    from pinfold._os.supervisor.files.paths import PathResolver
+    from pinfold._os.supervisor.judge import Judge
+    from pinfold._os.supervisor.loop import Loop
     from pinfold._os.supervisor.network.dns import Conversation
 
 _MAX_CONVERSATIONS = 256
 
 
-class Network:
-    def __init__(self, context: "Context") -> None:
-        self._context = context
-        self._sockets = Sockets(context)
-        self._destinations = Destinations(context, self._sockets)
-        self._unix = Unix(context, self._sockets)
+class SocketCalls:
+    def __init__(self, judge: "Judge", paths: "PathResolver", plan: "Plan", loop: "Loop", tree: "ConfinedTree") -> None:
+        self._judge = judge
+        self._plan = plan
+        self._loop = loop
+        self._tree = tree
+        self._sockets = Sockets(plan, loop, tree)
+        self._destinations = Destinations(judge, loop, self._sockets)
+        self._unix = Unix(judge, paths, self._sockets)
         self._conversations: list[Conversation] = []
         self._admitted_ports: dict[str, int] = {}  # By socket: the port that its bind was allowed.
         self._listening: set[str] = set()
-        if context.plan.datagrams:
+        if plan.datagrams:
             from pinfold._os.supervisor.network.sending import Sending
 
-            self._sending = Sending(context, self._sockets, self._destinations, self._unix)
+            self._sending = Sending(plan, loop, self._sockets, self._destinations, self._unix)
 
-    def handle(self, call: Call) -> None:
+    def handle(self, call: TrappedCall) -> None:
         if call.name == "socket":
             self._sockets.create(call)
             return
-        with Impatient():
+        with InterruptIfBlocked():
             sock = self._sockets.take(call)
             try:
                 if call.name.startswith("send"):
@@ -61,43 +69,38 @@ class Network:
                 if sock:
                     sock.close()
 
-    def _without_twin(self, call: Call) -> None:
+    def _without_twin(self, call: TrappedCall) -> None:
         """It is connected or listening already."""
         if call.name == "listen" and procfs.descriptor_name(call.thread, signed(call.arguments[0])) in self._listening:
             call.answer()
         else:
             raise fail(errno.EISCONN if call.name == "connect" else errno.EINVAL)
 
-    def _bind(self, call: Call, sock: _socket.socket, raw: bytes) -> None:
+    def _bind(self, call: TrappedCall, sock: _socket.socket, raw: bytes) -> None:
         self._sockets.sweep()
         if sock.family == _socket.AF_UNIX:
             self._unix.bind(call, sock, unix_name(raw))
             call.answer()
             return
         protocol, address = _protocol(sock), Address(raw, is_destination=False)
-        # Without a port a TCP socket may be a client choosing its address, so `listen` decides. A UDP socket on the
-        # wildcard address is what any send would make of it.
-        is_server = bool(address.port) or (protocol == "udp" and not address.is_wildcard)
-        if is_server:
-            self._destinations.admit_in(call, protocol, address)
+        self._destinations.admit_in(call, Bind(protocol, address.host, address.port))
         syscall("bind", sock.fileno(), address.raw, len(address.raw))
         if protocol == "udp":
             self._add_own(call, sock)
-        elif is_server:
+        elif address.port:
             held = self._sockets.still_held(list(self._admitted_ports))
             self._admitted_ports = {name: port for name, port in self._admitted_ports.items() if name in held}
             self._admitted_ports[self._sockets.follow(call, sock)] = address.port
         call.answer()
 
-    def _listen(self, call: Call, sock: _socket.socket) -> None:
+    def _listen(self, call: TrappedCall, sock: _socket.socket) -> None:
         is_new = sock.family != _socket.AF_UNIX and not sock.getsockopt(_socket.SOL_SOCKET, _socket.SO_ACCEPTCONN)
         if is_new:
             if _protocol(sock) != "tcp":
                 raise fail(errno.EOPNOTSUPP)
             address = Address.of(sock, "getsockname")
             if self._admitted_ports.get(name_of(sock)) != address.port:
-                address.port = 0
-                self._destinations.admit_in(call, "tcp", address)
+                self._destinations.admit_in(call, Listen(address.host, 0))
         elif sock.family == _socket.AF_UNIX and isinstance(sock.getsockname(), bytes):
             raise fail(errno.EACCES)  # The kernel has given it an abstract name by itself.
         elif sock.family != _socket.AF_UNIX:
@@ -107,20 +110,20 @@ class Network:
         if is_new and Address.of(sock, "getsockname").host != address.host:
             sock.shutdown(_socket.SHUT_RDWR)  # A connect that failed meanwhile has put it back on the wildcard address.
             raise fail(errno.EINVAL)
-        if not self._context.plan.can_borrow:
+        if not self._plan.can_borrow:
             self._sockets.release(sock)
             self._listening = self._sockets.still_held([*self._listening, self._sockets.follow(call, sock)])
         if is_new:
             self._add_own(call, sock)
         call.answer()
 
-    def _add_own(self, call: Call, sock: _socket.socket) -> None:
+    def _add_own(self, call: TrappedCall, sock: _socket.socket) -> None:
         takes_ipv4 = sock.family == _socket.AF_INET or not sock.getsockopt(_socket.IPPROTO_IPV6, _socket.IPV6_V6ONLY)
         self._destinations.add_own(
             self._sockets.follow(call, sock), _protocol(sock), Address.of(sock, "getsockname"), takes_ipv4
         )
 
-    def _connect(self, call: Call, sock: _socket.socket, raw: bytes) -> None:
+    def _connect(self, call: TrappedCall, sock: _socket.socket, raw: bytes) -> None:
         if family_of(raw) == _socket.AF_UNSPEC:  # Dissolves the association, and names no destination.
             syscall("connect", sock.fileno(), bytes(16), 16)
             call.answer()
@@ -131,42 +134,44 @@ class Network:
             if protocol == "tcp" and self._destinations.is_name_server(address):
                 self._play_name_server(call, sock)
                 return
-            self._destinations.admit_out(call, protocol, address, is_sending=protocol == "tcp")
+            self._destinations.admit_out(call, protocol, address, sends=protocol == "tcp")
             self._connect_to(call, sock, address.raw)
 
-    def _connect_to(self, call: Call, sock: _socket.socket, raw: bytes) -> None:
+    def _connect_to(self, call: TrappedCall, sock: _socket.socket, raw: bytes) -> None:
         try:
             syscall("connect", sock.fileno(), raw, len(raw))
         except InterruptedError:  # A blocking connect, which goes on in the kernel.
             copy = _socket.socket(fileno=os.dup(sock.fileno()))
             ready = (copy.fileno(), select.POLLOUT)
-            keep_trying(self._context.loop, call, lambda: self._finish_connect(call, copy, raw), copy.close, ready)
+            keep_trying(self._loop, call, lambda: self._finish_connect(call, copy, raw), copy.close, ready)
             return
         except BlockingIOError:
             # While a twin lives, the program's `close` does not reach the peer. The sweep gets the slower ones.
-            if not self._context.plan.can_borrow and is_connected_stream(sock):
+            if not self._plan.can_borrow and is_connected_stream(sock):
                 self._sockets.release(sock)
             raise
         if sock.type == _socket.SOCK_STREAM:
             self._sockets.release(sock)
         call.answer()
 
-    def _finish_connect(self, call: Call, sock: _socket.socket, raw: bytes) -> bool:
+    def _finish_connect(self, call: TrappedCall, sock: _socket.socket, raw: bytes) -> bool:
         if not is_ready(sock.fileno(), select.POLLOUT):
             return False
-        with Impatient():
+        with InterruptIfBlocked():
             syscall("connect", sock.fileno(), raw, len(raw))  # Collects the result.
         self._sockets.release(sock)
         call.answer()
         return True
 
-    def _connect_unix(self, call: Call, sock: _socket.socket, name: bytes) -> None:
+    def _connect_unix(self, call: TrappedCall, sock: _socket.socket, name: bytes) -> None:
         if name == RIGHTLESS_NAME:
             from pinfold._os.supervisor.rightless import start_rightless
 
             ours = self._swap(call, sock)
             try:
-                start_rightless(self._context, ours.fileno())
+                start_rightless(
+                    ours.fileno(), self._judge.rules.policy, self._plan.host.run_directory, self._loop, self._tree
+                )
             finally:
                 ours.close()
             call.answer()
@@ -176,7 +181,7 @@ class Network:
 
         def try_once() -> bool:
             try:
-                with Impatient():
+                with InterruptIfBlocked():
                     syscall("connect", copy.fileno(), raw, len(raw))
             except InterruptedError:  # The server's backlog is full.
                 return False
@@ -189,18 +194,19 @@ class Network:
             os.close(held)
             copy.close()
 
-        keep_trying(self._context.loop, call, try_once, clean_up)
+        keep_trying(self._loop, call, try_once, clean_up)
 
-    def _play_name_server(self, call: Call, sock: _socket.socket) -> None:
+    def _play_name_server(self, call: TrappedCall, sock: _socket.socket) -> None:
         from pinfold._os.supervisor.network.dns import Conversation
 
         self._conversations = [each for each in self._conversations if each.is_open]
         if len(self._conversations) >= _MAX_CONVERSATIONS:
             raise fail(errno.ECONNREFUSED)
-        self._conversations.append(Conversation(self._context, self._destinations.names, call, self._swap(call, sock)))
+        ours = self._swap(call, sock)
+        self._conversations.append(Conversation(self._judge, self._loop, self._destinations.names, call, ours))
         call.answer()
 
-    def _swap(self, call: Call, sock: _socket.socket) -> _socket.socket:
+    def _swap(self, call: TrappedCall, sock: _socket.socket) -> _socket.socket:
         """Puts one end of a new pair in the place of the program's socket, and returns the other."""
         ours, theirs = _socket.socketpair()
         try:

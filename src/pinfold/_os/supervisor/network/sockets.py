@@ -11,14 +11,16 @@ import os
 import resource
 
 from pinfold._os.linux import procfs
-from pinfold._os.linux.notify import Call, fail, signed
+from pinfold._os.linux.notify import TrappedCall, fail, signed
 from pinfold._os.linux.raw import syscall
-from pinfold._os.supervisor.waiting import Impatient
+from pinfold._os.supervisor.waiting import InterruptIfBlocked
 from pinfold._session import save_listeners
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from pinfold._os.supervisor.context import Context
+    from pinfold._os.plan import Plan
+    from pinfold._os.supervisor.confined_tree import ConfinedTree
+    from pinfold._os.supervisor.loop import Loop
 
 _MAX_TWINS = 8192
 _SECONDS_BETWEEN_SWEEPS = 0.05
@@ -39,8 +41,10 @@ def is_connected_stream(sock: _socket.socket) -> bool:
 
 
 class Sockets:
-    def __init__(self, context: "Context") -> None:
-        self._context = context
+    def __init__(self, plan: "Plan", loop: "Loop", tree: "ConfinedTree") -> None:
+        self._plan = plan
+        self._loop = loop
+        self._tree = tree
         self._twins: dict[str, _socket.socket] = {}
         self._holders: dict[str, tuple[int, int]] = {}  # Where each socket that matters to us was seen last.
         self._announced: dict[str, tuple[str, str, int]] = {}
@@ -50,7 +54,7 @@ class Sockets:
         most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
 
-    def create(self, call: Call) -> None:
+    def create(self, call: TrappedCall) -> None:
         """The filter has checked the three arguments, which are in registers."""
         family, kind, protocol = map(signed, call.arguments[:3])
         if len(self._twins) >= _MAX_TWINS:
@@ -60,7 +64,7 @@ class Sockets:
         sock = _socket.socket(family, kind & 0xF, protocol, syscall("socket", family, kind | os.O_CLOEXEC, protocol))
         try:
             number = call.answer_with(sock.fileno(), bool(kind & os.O_CLOEXEC))
-            if not self._context.plan.can_borrow:
+            if not self._plan.can_borrow:
                 name = name_of(sock)
                 self._twins[name] = _socket.socket(fileno=os.dup(sock.fileno()))
                 self._holders[name] = (call.thread, number)
@@ -68,10 +72,10 @@ class Sockets:
         finally:
             sock.close()
 
-    def take(self, call: Call) -> _socket.socket | None:
+    def take(self, call: TrappedCall) -> _socket.socket | None:
         """A copy for the caller to close. None for a socket that is past needing a twin."""
         number = signed(call.arguments[0])
-        if self._context.plan.can_borrow:
+        if self._plan.can_borrow:
             descriptor = self.borrow(call, number)
         else:
             name = procfs.descriptor_name(call.thread, number)
@@ -87,7 +91,7 @@ class Sockets:
             os.close(descriptor)
             raise
 
-    def borrow(self, call: Call, number: int) -> int:
+    def borrow(self, call: TrappedCall, number: int) -> int:
         thread, process = self._last_caller
         if thread == call.thread:
             try:
@@ -120,7 +124,7 @@ class Sockets:
             self._holders.pop(name_of(sock), None)
             twin.close()
 
-    def follow(self, call: Call, sock: _socket.socket) -> str:
+    def follow(self, call: TrappedCall, sock: _socket.socket) -> str:
         """Returns a name for `still_held`."""
         self._holders[name_of(sock)] = (call.thread, signed(call.arguments[0]))
         return name_of(sock)
@@ -129,13 +133,13 @@ class Sockets:
         """Tells the Python layer of one more listener of the program's own. Returns the names of all that remain."""
         self._announced[name] = listener
         self._announced = {each: self._announced[each] for each in self.still_held(list(self._announced))}
-        save_listeners(self._context.folder, set(self._announced.values()))
+        save_listeners(self._plan.host.run_directory, set(self._announced.values()))
         return set(self._announced)
 
     def still_held(self, names: list[str]) -> set[str]:
         lost = {name for name in names if procfs.descriptor_name(*self._holders.get(name, (0, 0))) != name}
-        for pid in self._context.members() if lost else []:
-            for number in procfs.entries(f"/proc/{pid}/fd"):
+        for pid in self._tree.members() if lost else []:
+            for number in procfs.listdir(f"/proc/{pid}/fd"):
                 if (name := procfs.descriptor_name(pid, number)) in lost:
                     lost.remove(name)
                     self._holders[name] = (pid, int(number))
@@ -153,10 +157,10 @@ class Sockets:
     def _sweep_soon(self) -> None:
         def run() -> None:
             self._sweep_is_due = False
-            with Impatient():
+            with InterruptIfBlocked():
                 self.sweep()
             self._sweep_soon()
 
         if self._twins and not self._sweep_is_due:
             self._sweep_is_due = True
-            self._context.loop.later(_SECONDS_BETWEEN_SWEEPS, run)
+            self._loop.later(_SECONDS_BETWEEN_SWEEPS, run)

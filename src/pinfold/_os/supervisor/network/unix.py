@@ -5,86 +5,78 @@ import _thread
 import errno
 import os
 
-from pinfold._errors import Denial
 from pinfold._os.linux import landlock
-from pinfold._os.linux.notify import Call, fail
+from pinfold._os.linux.notify import TrappedCall, fail
 from pinfold._os.linux.raw import AT_FDCWD, syscall
-from pinfold._os.supervisor.files.paths import Place, hold, own_name, take_umask
+from pinfold._os.supervisor.files.paths import PathResolver, own_name, take_umask
 from pinfold._os.supervisor.network.addresses import unix_address
+from pinfold._policy.decisions.file_operations import FILE, BindUnix, ConnectUnix, IsOwnSocket
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from pinfold._os.supervisor.context import Context
+    from pinfold._os.supervisor.judge import Judge
     from pinfold._os.supervisor.network.sockets import Sockets
-
-# libc tries these before it reads its files or asks a name server. They would look names up past the policy.
-_SYSTEM_DAEMONS = (
-    "/run/nscd/",
-    "/var/run/nscd/",
-    "/run/systemd/resolve/",
-    "/run/systemd/userdb/",
-    "/run/avahi-daemon/",
-)
+    from pinfold._policy.decisions import Fact
 
 
 class Unix:
-    def __init__(self, context: "Context", sockets: "Sockets") -> None:
-        self._context = context
+    def __init__(self, judge: "Judge", paths: PathResolver, sockets: "Sockets") -> None:
+        self._judge = judge
+        self._paths = paths
         self._sockets = sockets
         self._own: dict[tuple[int, int], str] = {}  # The socket behind each file that the program bound.
 
-    def destination(self, call: Call, name: bytes) -> tuple[int, bytes]:
+    def destination(self, call: TrappedCall, name: bytes) -> tuple[int, bytes]:
         """A descriptor for the caller to close, and an address that leads through it to the file that was decided."""
-        context = self._context
-        held, path = hold(context, call, AT_FDCWD, self._path(call, "connect", name), True)
-        try:
+        held, path = self._paths.hold(call, AT_FDCWD, self._path(call, ConnectUnix, name), follow_last=True)
+
+        def fetch(fact: "Fact") -> object:
+            if not isinstance(fact, IsOwnSocket):
+                return FILE  # It exists, since we hold it.
             facts = os.fstat(held)
             own = self._own.get((facts.st_dev, facts.st_ino))
-            if not (own and self._sockets.still_held([own])):
-                if path.startswith(_SYSTEM_DAEMONS) and path not in context.files.exposed:
-                    raise fail(errno.ENOENT)
-                if not path:
-                    raise fail(errno.ECONNREFUSED)
-                if denial := context.files.deny_socket(path):
-                    raise context.denied(call, denial, errno.ECONNREFUSED)
-                context.allowed(call, "socket", path)
+            return bool(own and self._sockets.still_held([own]))
+
+        try:
+            if not path:
+                raise fail(errno.ECONNREFUSED)
+            if not self._judge.admit(call, ConnectUnix(path), fetch).is_own:
+                self._judge.record_success(call, "socket", path)
         except BaseException:
             os.close(held)
             raise
         return held, unix_address(own_name(held).encode())
 
-    def bind(self, call: Call, sock: _socket.socket, name: bytes) -> None:
-        context = self._context
-        place = Place(context, call, AT_FDCWD, self._path(call, "listen", name), follow_last=False)
-        if denial := context.files.deny_change(place.path):
-            raise context.denied(call, denial, errno.EACCES)
-        if place.exists:
+    def bind(self, call: TrappedCall, sock: _socket.socket, name: bytes) -> None:
+        new = self._paths.resolve(call, AT_FDCWD, self._path(call, BindUnix, name), follow_last=False)
+        self._judge.admit(call, BindUnix(new.path))
+        if new.exists:
             raise fail(errno.EADDRINUSE)
-        parent, last = place.open_parent()
+        parent, last = new.open_parent()
+        home = self._judge.rules.files.directory
         try:
             take_umask(call)
             directory = os.readlink(f"/proc/{call.thread}/cwd")
             os.chdir(directory if os.access(directory, os.X_OK) else "/")
             # The name as given serves only if it means the same here: /proc/self and /dev/shm do not.
-            is_same = os.path.realpath(os.path.dirname(place.text)) == os.path.dirname(place.path)
-            _bind_below(parent, sock, name if is_same else os.fsencode(place.path))
+            is_same = os.path.realpath(os.path.dirname(new.text)) == os.path.dirname(new.path)
+            _bind_below(parent, sock, name if is_same else os.fsencode(new.path))
             facts = os.stat(last, dir_fd=parent, follow_symlinks=False)
         finally:
-            os.chdir(context.files.directory if os.path.isdir(context.files.directory) else "/")
+            os.chdir(home if os.path.isdir(home) else "/")
             os.close(parent)
         own = self._own[facts.st_dev, facts.st_ino] = self._sockets.follow(call, sock)
-        held = self._sockets.announce(own, ("unix", place.path, 0))
+        held = self._sockets.announce(own, ("unix", new.path, 0))
         self._own = {file: each for file, each in self._own.items() if each in held}
-        context.allowed(call, "write", place.path, "create")
+        self._judge.record_success(call, "write", new.path, "create")
 
-    def _path(self, call: Call, action: str, name: bytes) -> str:
+    def _path(self, call: TrappedCall, operation: type[BindUnix | ConnectUnix], name: bytes) -> str:
         if name[:1] in (b"", b"\0"):
-            denial = Denial(action, "@" + os.fsdecode(name[1:]), "no rule can open an abstract Unix socket; use a path")
-            raise self._context.denied(call, denial, errno.ECONNREFUSED if action == "connect" else errno.EACCES)
+            self._judge.admit(call, operation(os.fsdecode(name)))  # An abstract name, which is always refused.
         return os.fsdecode(name)
 
 
-def _bind_below(folder: int, sock: _socket.socket, name: bytes) -> None:
+def _bind_below(directory: int, sock: _socket.socket, name: bytes) -> None:
     """`getsockname` must return the name as given, links and all. So a thread binds it that Landlock keeps in place."""
     done = _thread.allocate_lock()
     errors: list[OSError] = []
@@ -92,7 +84,7 @@ def _bind_below(folder: int, sock: _socket.socket, name: bytes) -> None:
     def bind() -> None:
         try:
             ruleset = landlock.Ruleset(1)
-            ruleset.allow(folder, landlock.MAKE_SOCK)
+            ruleset.allow(directory, landlock.MAKE_SOCK)
             ruleset.enforce()
             address = unix_address(name)
             syscall("bind", sock.fileno(), address, len(address))

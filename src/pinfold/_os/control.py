@@ -1,0 +1,50 @@
+"""The control socket between an application and its sandbox's supervisor.
+
+Both ends are outside the sandbox, so it may carry marshalled data. The application sends one request, then orders of
+one byte. The supervisor sends STARTED, DONE after each order but the last, and ENDED with the outcome.
+"""
+
+import os
+import sys
+
+from pinfold._os.job import frame
+from pinfold._os.python_command import calling
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Mapping, Sequence
+
+    from pinfold._policy import Policy
+
+WORKER_MODULE = "pinfold._workers.guest.template"
+CHANNEL = 3  # The descriptor on which the program serves the application.
+SWEEP, RESTART_CPU_COUNT, CLOSE = b"s", b"r", b"c"
+STARTED, DONE, ENDED = "started", "done", "ended"
+
+
+class Application:
+    """The process that a sandbox serves, as the supervisor knows it."""
+
+    def __init__(self, pid: int, control: int) -> None:
+        self.pid = pid
+        self.control = control
+
+
+def launcher_command(control_descriptor: int, channel_descriptor: int) -> list[str]:
+    code = calling("pinfold._os.launcher.for_application", f"serve({control_descriptor}, {channel_descriptor})")
+    isolation = ["-I"] if sys.flags.isolated else ["-P"]
+    return [sys.executable, *isolation, "-c", code]
+
+
+def request(
+    policy: "Policy",
+    arguments: list[str],
+    *,
+    modules: "Sequence[str]" = (),
+    import_roots: "Sequence[str]" = (),
+    environment: "Mapping[str, str] | None" = None,
+    learn_file: str | None = None,
+) -> bytes:
+    """What `for_application.serve` reads."""
+    target = arguments, list(modules), list(import_roots)
+    return frame((os.getpid(), policy.to_data(), target, dict(environment or {}), learn_file))

@@ -1,0 +1,27 @@
+"""Which processes are the sandbox's."""
+
+from pinfold._os.linux import procfs
+
+
+class ConfinedTree:
+    def __init__(self, program: int, parent: int) -> None:
+        self.program = program
+        self.parent = parent  # Of the program and of its orphans: the supervisor, or process 1 of the namespaces.
+        self.rightless_launchers: set[int] = set()  # Our other children, which `rightless` starts.
+
+    def members(self) -> list[int]:
+        roots = [pid for pid in procfs.children(self.parent) if pid not in self.rightless_launchers]
+        return [*roots, *(pid for root in roots for pid in procfs.descendants(root))]
+
+    def members_with_rightless(self) -> list[int]:
+        """With the confined processes of the rightless sandboxes, which lie below a launcher and a supervisor each."""
+        helpers = [pid for launcher in self.rightless_launchers for pid in procfs.children(launcher)]
+        return [*self.members(), *(pid for helper in helpers for pid in procfs.descendants(helper))]
+
+    def has_member(self, thread: int) -> bool:
+        pid = procfs.status(thread, "Tgid")
+        while pid > 1 and pid not in self.rightless_launchers:
+            pid = procfs.status(pid, "PPid")
+            if pid == self.parent:
+                return True
+        return False

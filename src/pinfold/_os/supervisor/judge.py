@@ -1,0 +1,49 @@
+"""The middle step of every handler: asks the rules about an operation, and records what came of it."""
+
+from pinfold._facts.answers import about_files
+from pinfold._policy.decisions import Allow, Deny
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
+    from pinfold._errors import Denial
+    from pinfold._os.linux.notify import TrappedCall
+    from pinfold._os.supervisor.records import Records
+    from pinfold._policy.decisions import Fact, Operation, Rules
+
+    Fetch = Callable[[Fact], object]
+
+
+class Judge:
+    def __init__(self, rules: "Rules", records: "Records") -> None:
+        self.rules = rules
+        self.is_recording = records.sees_every_path
+        self._records = records
+
+    def admit(self, call: "TrappedCall", operation: "Operation", fetch: "Fetch" = about_files) -> Allow:
+        """Raises the error that the call is to fail with, unless the operation is allowed."""
+        answer = self.rules.settle(operation, fetch)
+        if isinstance(answer, Deny):
+            self.record_denial(call, answer)
+            raise OSError(answer.errno, answer.denial.reason)
+        return answer
+
+    def record_denial(self, call: "TrappedCall", answer: Deny) -> None:
+        if not answer.fails_anyway and not _is_bytecode_write(answer.denial.action, answer.denial.target):
+            self.refusal(call, answer.denial, answer.errno)
+
+    def refusal(self, call: "TrappedCall", denial: "Denial", number: int) -> OSError:
+        """For what no rule could allow. Records the denial, and returns the error for the handler to raise."""
+        self._records.add(call.thread, denial.action, denial.target, "", denial)
+        return OSError(number, denial.reason)
+
+    def record_success(self, call: "TrappedCall", action: str, target: str, detail: str = "", given: str = "") -> None:
+        """`given` is the path as the program wrote it, unless that was relative to a descriptor."""
+        if (self.rules.policy.learning or action == "exec") and not _is_bytecode_write(action, target):
+            self._records.add(call.thread, action, target, detail, None, given)
+
+
+def _is_bytecode_write(action: str, target: str) -> bool:
+    """Python tries to cache bytecode beside every module, and does without."""
+    return action == "write" and "/__pycache__/" in target + "/"
