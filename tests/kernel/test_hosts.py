@@ -20,15 +20,14 @@ def _providers(box):
 
 def test_auto_takes_namespaces_where_it_can(one_box):
     require("unshare")
-    one_box.provider = "auto"
-    assert one_box.run(SEES_OUTSIDE).output == "False"
+    assert one_box.pinfold("run", "-c", SEES_OUTSIDE).output == "False"
 
 
 @pytest.mark.parametrize("host", ["ubuntu_24_04", "no_user_namespaces", "docker"])
 def test_without_namespaces_auto_takes_landlock_and_nothing_else_falls_back(one_box, host):
     one_box.imitate(host)
     one_box.provider = "auto"
-    result = one_box.run(SEES_OUTSIDE)
+    result = one_box.pinfold("run", "-c", SEES_OUTSIDE)
     assert (result.output, result.stderr) == ("True", "")
     available = _providers(one_box)
     assert (available["landlock"], available["unshare"]) == (True, False)

@@ -144,3 +144,84 @@ def test_a_slow_lookup_stalls_nothing_else(box, seen):
             "reach('api.test'); reach('other.test'); assert stuck.is_alive()",
         ],
     )
+
+
+STAND_IN = "10.9.9.9"
+
+
+@pytest.fixture
+def stubbed(one_box, loopback_only):
+    """A box beside a stub name server that never answers for silent.test, and a server on port 7000."""
+    box = one_box
+    files = {
+        "/etc/resolv.conf": box.write("../resolv.conf", "nameserver 127.0.0.53\noptions timeout:1 attempts:1\n"),
+        "/etc/hosts": box.write("../hosts", "127.0.0.1 localhost\n"),
+        "/etc/nsswitch.conf": box.write("../nsswitch.conf", "hosts: files dns\n"),
+    }
+    stub = [sys.executable, "-I", Path(__file__).with_name("programs") / "stub_network.py", box.root / "network.log"]
+    zone = json.dumps({"closed.test": [STAND_IN]})
+    box.wrap = lambda command: loopback_only([*stub, zone, *command], addresses=[STAND_IN], files=files)
+    return box
+
+
+def test_an_address_rewritten_during_a_lookup_still_meets_the_denied_names(stubbed):
+    policy = f"net=ALLOW|tcp|{STAND_IN}|7000|OUT\nnet=DENY|tcp|closed.test|7000|OUT\nnet=ALLOW|tcp|silent.test|7001|OUT"
+    stubbed.check(
+        policy,
+        setup=f"""
+            def connect_while_rewriting():
+                address, client = buffer(sockaddr({STAND_IN!r}, 7001)), tcp()
+                in_thread(lambda: (time.sleep(0.3), ctypes.memmove(address, sockaddr({STAND_IN!r}, 7000), 16)))
+                syscall("connect", client.fileno(), address, 16)
+        """,
+        unproven=["connect_while_rewriting()"],
+    )
+    stubbed.check(policy, refused=[f"connect({STAND_IN!r}, 7000)"])
+
+
+def test_a_lingering_socket_passed_to_the_name_server_does_not_stall_the_limits(stubbed):
+    """Whoever drops the last reference to such a socket waits for its unsent data."""
+    code = """
+        import contextlib, os, socket, struct, time
+        server = socket.create_server(("127.0.0.1", 0))
+        client = socket.create_connection(server.getsockname())
+        client.setblocking(False)
+        with contextlib.suppress(BlockingIOError):
+            while True:
+                client.send(bytes(2**16))
+        client.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 8))
+        carrier, inner = socket.socketpair()
+        socket.send_fds(carrier, [b"x"], [client.fileno()])
+        client.close()
+        resolver = socket.create_connection(("127.0.0.53", 53))
+        # Other queries keep the supervisor busy until our own reference is closed.
+        query = struct.pack("!7H", 19, 7, 0x100, 1, 0, 0, 0) + b"\\1a\\0\\0\\1\\0\\1"
+        resolver.sendall(query * 150)
+        with contextlib.suppress(OSError):
+            os.write(resolver.fileno(), query * 50)
+            socket.send_fds(resolver, [b"\\0"], [inner.fileno()])
+        inner.close()
+        time.sleep(4)
+        print("survived", flush=True)
+    """
+    result = stubbed.run(code, "net=ALLOW|tcp|127.0.0.1|0|IN\nlimit-time=2s")
+    assert (result.returncode, result.stdout) == (124, "")
+
+
+def test_no_multicast_group_can_be_joined_without_a_rule(stubbed):
+    """The kernel would announce the group, and so 28 bits of the program's choice, to the host's network."""
+    stubbed.check(
+        setup="""
+            request = struct.pack("I4x", 1) + sockaddr("239.1.2.3", 0).ljust(128, b"\\0")
+            MCAST_JOIN_GROUP = 42
+        """,
+        refused=["tcp().setsockopt(socket.IPPROTO_IP, MCAST_JOIN_GROUP, request)"],
+        allowed=["tcp().setsockopt(socket.IPPROTO_IP, socket.IP_TTL, 9)"],
+    )
+
+
+def test_a_denied_name_that_cannot_be_looked_up_denies(stubbed):
+    """The name may stand for this very address."""
+    policy = f"net=ALLOW|tcp|{STAND_IN}|7000|OUT\nnet=DENY|tcp|{{}}|7000|OUT"
+    stubbed.check(policy.format("absent.test"), allowed=[f"connect({STAND_IN!r}, 7000)"])
+    stubbed.check(policy.format("silent.test"), refused=[f"connect({STAND_IN!r}, 7000)"])

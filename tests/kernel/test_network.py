@@ -229,3 +229,88 @@ def test_a_slow_connection_stalls_nothing_else(box, granted):
             "assert errno_of(f'connect{slow}') == errno.ETIME",
         ],
     )
+
+
+def test_a_listener_that_was_shut_down_is_no_longer_the_programs_own(one_box, forbidden):
+    code = """
+        import socket
+        server = socket.create_server(("127.0.0.1", 0))
+        address = server.getsockname()
+        socket.create_connection(address).close()
+        server.shutdown(socket.SHUT_RD)
+        print(address[1], flush=True)
+        input()
+        socket.socket().connect_ex(address)
+    """
+    program = one_box.launch(code, "net=ALLOW|tcp|127.0.0.1|0|IN")
+    forbidden.tcp(port=int(program.stdout.readline()))
+    assert one_box.finish(program, input="\n").returncode == 0
+    forbidden.assert_unreached()
+
+
+def test_a_udp_port_that_was_dissolved_is_no_longer_the_programs_own(one_box, granted, forbidden):
+    code = """
+        import contextlib, ctypes, socket
+        own, sender = socket.socket(type=socket.SOCK_DGRAM), socket.socket(type=socket.SOCK_DGRAM)
+        own.bind(("", 0))
+        address = ("127.0.0.1", own.getsockname()[1])
+        sender.sendto(b"control", address)
+        assert own.recv(9) == b"control"
+        ctypes.CDLL(None).connect(own.fileno(), bytes(16), 16)
+        print(address[1], flush=True)
+        input()
+        with contextlib.suppress(OSError):
+            sender.sendto(b"x", address)
+    """
+    program = one_box.launch(code, f"net=ALLOW|udp|127.0.0.1|{granted.udp()}|OUT")
+    forbidden.add(socket.AF_INET, socket.SOCK_DGRAM, ("127.0.0.1", int(program.stdout.readline())))
+    assert one_box.finish(program, input="\n").returncode == 0
+    forbidden.assert_unreached()
+
+
+def test_a_udp_port_shared_with_a_stranger_is_not_the_programs_own(one_box, granted, forbidden):
+    """With SO_REUSEADDR on both sides, the kernel may choose a port that is in use; the program can say which."""
+    stranger = socket.socket(type=socket.SOCK_DGRAM)
+    forbidden.sockets.append(stranger)
+    stranger.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    stranger.bind(("127.0.0.1", 0))
+    stranger.setblocking(False)
+    port = stranger.getsockname()[1]
+    one_box.check(
+        f"net=ALLOW|udp|127.0.0.1|{granted.udp()}|OUT",
+        setup=f"""
+            import contextlib
+            own, IP_LOCAL_PORT_RANGE = udp(), 51
+            with contextlib.suppress(OSError):
+                own.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+                own.setsockopt(socket.IPPROTO_IP, IP_LOCAL_PORT_RANGE, struct.pack("HH", {port}, {port}))
+                own.bind(("", 0))
+        """,
+        refused=[f"udp().sendto(b'x', ('127.0.0.1', {port}))"],
+        then=forbidden.assert_unreached,
+    )
+
+
+def test_a_unix_socket_is_made_only_where_it_was_decided(one_box):
+    """The supervisor's /proc/self is not the program's."""
+    box = one_box
+    code = """
+        import contextlib, os, socket
+        os.chdir("..")
+        socket.socket(socket.AF_UNIX).bind("control")
+        with contextlib.suppress(OSError):
+            socket.socket(socket.AF_UNIX).bind("/proc/self/cwd/planted")
+    """
+    assert box.run(code, f"expose-rw={box.root}\nexpose-ro=.").returncode == 0
+    assert (box.root / "control").is_socket()
+    assert not (box / "planted").exists()
+
+
+def test_a_blocking_sendmsg_sends_everything(one_box):
+    code = """
+        import socket, threading
+        sender, receiver = socket.socketpair()
+        threading.Thread(target=lambda: receiver.recv(3 * 2**20, socket.MSG_WAITALL), daemon=True).start()
+        print(sender.sendmsg([bytes(3 * 2**20)]))
+    """
+    assert one_box.run(code, "net=ALLOW|udp|127.0.0.1|0|IN").output == one_box.python("../main.py").output

@@ -264,3 +264,29 @@ def test_hiding_from_the_supervisor_gains_nothing(box, forbidden):
         ],
         then=forbidden.assert_unreached,
     )
+
+
+def test_the_terminal_cannot_be_made_to_stop_another_job(one_box):
+    """A read from the background has the kernel stop the reader's whole group, and any group can be joined."""
+    shell = """
+        import fcntl, os, pty, signal, subprocess, sys, termios
+        _, terminal = pty.openpty()
+        fcntl.ioctl(terminal, termios.TIOCSCTTY, 0)
+        signal.signal(signal.SIGHUP, signal.SIG_IGN)
+        job = subprocess.Popen(["sleep", "20"], process_group=0)
+        run = subprocess.Popen([*sys.argv[1:], str(job.pid)], stdin=terminal)
+        run.wait()
+        print(os.waitpid(job.pid, os.WUNTRACED | os.WNOHANG)[0] != 0)
+        job.kill()
+    """
+    code = """
+        import contextlib, os, signal, sys, time
+        signal.signal(signal.SIGTTIN, lambda *_: (time.sleep(0.2), os._exit(0)))
+        with contextlib.suppress(OSError):
+            os.setpgid(0, int(sys.argv[1]))
+            os.read(0, 1)
+    """
+    box, script = one_box, one_box.write("../main.py", code)
+    shell = box.write("../shell.py", shell)
+    assert box.python(shell, sys.executable, script).output == "True"
+    assert box.python(shell, *box.confined(script, "")).output == "False"

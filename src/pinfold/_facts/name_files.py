@@ -1,6 +1,7 @@
 """What /etc/hosts and /etc/resolv.conf say. They are read each time, since the host may change them."""
 
 import os
+from _io import open  # The builtin is gone while `__del__` methods run at exit.
 
 from pinfold._policy.addresses import format_address, parse_address
 

@@ -15,7 +15,7 @@ def _pinfold(file):
     names = {{"__name__": "boot", "__file__": file}}
     with open(file, "rb") as source:
         exec(compile(source.read(), file, "exec"), names)
-    return names["prepare_imitation"]({directory!a})
+    return names["prepare_run_main"]({directory!a})
 try:
     _pinfold({file!a})({arguments!a})
 except BaseException as _pinfold_error:
