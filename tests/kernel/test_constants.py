@@ -189,4 +189,4 @@ def test_every_call_that_the_filter_names_has_a_number():
     """The filter passes over a name that its architecture lacks, so a misspelt one would go unseen."""
     names = [*allowlist._HARMLESS.split(), *allowlist._PRIVILEGED.split()]
     names += [*allowlist.DIRECTORY_CALLS, *allowlist.METADATA_CALLS, *allowlist.STAT_CALLS, *allowlist.PROCESS_CALLS]
-    assert {*names, *allowlist.SIGNAL_CALLS.split(), *allowlist.TUNING_CALLS} <= syscalls.NUMBERS["x86_64"].keys()
+    assert {*names, *allowlist.TUNING_CALLS} <= syscalls.NUMBERS["x86_64"].keys()

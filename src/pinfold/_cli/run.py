@@ -15,6 +15,7 @@ usage: {command} [OPTION ...] [python option ...] (SCRIPT | -m MODULE | -c CODE 
   --audit-log FILE  add one JSON line to FILE for each denial
   --KEY=VALUE       add any rule, such as --expose-ro=./data
   --learn[=FILE]    run a trusted program, and write the rules that it needs
+  --verify          with learning: then run it again under the new policy, and report what differs
 
 The exit status is the program's; 124 if a time limit ended it, 125 if it could not be started."""
 _WITH_A_FILE = ("policy", "audit-log", "pysandboxes-config")
@@ -28,7 +29,15 @@ def main(arguments: list[str], *, learn: bool = False, python_sb: bool = False) 
     if "help" in options:
         print(_USAGE.format(command="python-sb" if python_sb else "pinfold learn" if learn else "pinfold run"))
         return 0
-    launch(lambda: _job(options, rules, arguments, learn, python_sb))
+
+    def make_job() -> Job:
+        return _job(options, rules, arguments, learn, python_sb)
+
+    if "verify" in options:
+        from pinfold._cli import verify
+
+        return verify.learn_and_replay(make_job, rules)
+    launch(make_job)
 
 
 def _job(options: dict[str, str], rules: list[str], arguments: list[str], learn: bool, python_sb: bool) -> Job:
@@ -67,6 +76,8 @@ def _parse(arguments: list[str]) -> tuple[dict[str, str], list[str], list[str]]:
         name, has_value, value = word[2:].partition("=")
         if word in ("-h", "--help"):
             options["help"] = ""
+        elif word == "--verify":
+            options["verify"] = ""
         elif not word.startswith("--") or word in _PYTHONS_OWN:
             taken, kind, _, _ = python_command.split([word, "value", "script"])
             for_python.append(word)

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
     from pinfold._policy import Policy
 
-WORKER_MODULE = "pinfold._workers.guest.template"
+WORKER_MODULE = "pinfold._workers.guest.main"
 CHANNEL = 3  # The descriptor on which the program serves the application.
 SWEEP, RESTART_CPU_COUNT, CLOSE = b"s", b"r", b"c"
 STARTED, DONE, ENDED = "started", "done", "ended"

@@ -55,9 +55,9 @@ class Sandbox:
             environment=environment,
             learn_file=learn_file and os.path.abspath(learn_file),
         )
-        self.channel, far_channel = socket.socketpair()
+        self.channel, far_channel = _blocking_pair()
         with far_channel:
-            self._control, far_control = socket.socketpair()
+            self._control, far_control = _blocking_pair()
             with far_control:
                 self._launcher = subprocess.Popen(
                     control.launcher_command(far_control.fileno(), far_channel.fileno()),
@@ -68,7 +68,6 @@ class Sandbox:
                     stderr=stderr,
                     start_new_session=True,  # Ctrl-C is the application's to handle.
                 )
-        self._control.settimeout(None)
         self._control.sendall(request)
 
     def wait_started(self) -> None:
@@ -158,12 +157,21 @@ def rightless_channel() -> socket.socket:
 
     address = socket.AF_UNIX.to_bytes(2, "little") + RIGHTLESS_NAME
     with socket.socket(socket.AF_UNIX) as channel:
+        channel.setblocking(True)
         try:
             # Not `channel.connect`: the Python layer would take it for the program's own connection.
             syscall("connect", channel.fileno(), address, len(address))
         except OSError as error:
             raise SandBoxError(f"cannot start a worker for eval-isolation=process: {error.strerror}") from None
         return socket.socket(fileno=channel.detach())
+
+
+def _blocking_pair() -> tuple[socket.socket, socket.socket]:
+    """Whatever `socket.setdefaulttimeout` says in the application."""
+    pair = socket.socketpair()
+    for end in pair:
+        end.setblocking(True)
+    return pair
 
 
 def _python_variables() -> dict[str, str]:
