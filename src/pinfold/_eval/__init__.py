@@ -12,7 +12,6 @@ dynamic_code            `eval`, `exec` and `compile` with their own signatures
 evaluation, program     the ways in: a string with the caller's names, and the program's `eval` under `pinfold run`
 """
 
-from pinfold._eval.entry import guarded_eval
 from pinfold._eval.evaluation import evaluate_here
 
-__all__ = ["evaluate_here", "guarded_eval"]
+__all__ = ["evaluate_here"]

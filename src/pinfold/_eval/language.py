@@ -101,7 +101,8 @@ class Language:
         }
         table.update({f"<{name}>": helper for name, helper in helpers.items()})
         table.update(__build_class__=self.attributes.classes.build, __name__="__main__")
-        table["__import__"] = functools.partial(self.modules.import_, self.attributes.read)
+        # Python 3.15 calls the second for `lazy import`, which therefore imports at once, and is judged at once.
+        table["__import__"] = table["__lazy_import__"] = functools.partial(self.modules.import_, self.attributes.read)
         table[ownership.MARK] = True
         return table
 

@@ -6,7 +6,6 @@ from typing import Any
 from pinfold._eval import reports
 from pinfold._eval.compile.compiler import Unit
 from pinfold._eval.dynamic_code import bind_arguments, can_guard, compile_guarded, run_in
-from pinfold._eval.entry import evaluate_isolated
 from pinfold._eval.evaluation import language_of
 from pinfold._eval.language import Isolate, Language
 from pinfold._policy import Policy
@@ -20,7 +19,7 @@ def call(
     name: str,
     args: tuple[Any, ...],
     kwargs: dict[str, Any],
-    isolate: Isolate = evaluate_isolated,
+    isolate: Isolate,
 ) -> Any:
     language = language_of(policy, "")
     if name == "compile":

@@ -15,7 +15,7 @@ from pinfold._policy.language.eval_rules import is_magic
 
 _NOT_CHILDREN = frozenset(
     "ctx op ops id attr name names arg asname module level type_comment kind conversion "
-    "is_async simple rest kwd_attrs str".split()
+    "is_async is_lazy simple rest kwd_attrs str".split()
 )
 # The field in which each of these nodes names a variable.
 _BINDERS = {

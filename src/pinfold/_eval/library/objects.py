@@ -162,12 +162,17 @@ def _private_dataclass() -> Any:
         is_generated = type(init) is FunctionType and init.__code__.co_filename == "<string>" and not vars(init)
         return inspect.signature(MethodType(init, cls), **options) if init and is_generated else ""
 
+    class Docstring:  # From 3.15 a dataclass's docstring is made when it is read.
+        def __get__(self, instance: object, cls: type) -> str:
+            forward = importlib.import_module("annotationlib").Format.FORWARDREF
+            return cls.__name__ + str(signature(cls, annotation_format=forward)).replace(" -> None", "")
+
     def get_field(cls: type, name: Any, *details: Any) -> Any:
         _check_field(cls, name)  # Only now: the source's hooks can change the annotations until the last moment.
         return vars(dataclasses)["_get_field"](cls, name, *details)
 
     namespace = vars(dataclasses) | {"inspect": SimpleNamespace(**vars(inspect) | {"signature": signature})}
-    namespace["_get_field"] = get_field
+    namespace.update(_get_field=get_field, _auto_docstring=Docstring())
     for name in ("dataclass", "_process_class"):
         real = namespace[name]
         namespace[name] = FunctionType(real.__code__, namespace, name, real.__defaults__)

@@ -1,7 +1,7 @@
 """What the eval keys mean: groups, presets, defaults and profiles. Pure, like the rest of the policy."""
 
-import pinfold._policy
 from pinfold._errors import Denial
+from pinfold._policy.rule import matches
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -61,7 +61,7 @@ SEALED = _words("""
     __globals__ __code__ __closure__ __builtins__ __traceback__ __getattribute__ __subclasses__ __reduce__
     __reduce_ex__ __getstate__ __setstate__ __loader__ __spec__ __prepare__ __build_class__ __annotate__
     __annotate_func__ __wrapped__ __func__ __objclass__ __thisclass__ __self_class__ __base__ __bases__ __mro__
-    __import__ __classcell__ __classdict__ __classdictcell__ __dataclass_fields__ __forward_code__
+    __import__ __lazy_import__ __classcell__ __classdict__ __classdictcell__ __dataclass_fields__ __forward_code__
     gi_frame gi_code gi_yieldfrom cr_frame cr_code cr_await cr_origin ag_frame ag_code ag_await tb_frame tb_next
     f_back f_builtins f_code f_globals f_locals f_trace f_generator cell_contents
 """)
@@ -223,7 +223,7 @@ class EvalRules:
     def forbidding(self, key: str, name: str) -> "Rule | None":
         """Return the DENY rule that covers the name."""
         for pattern, rule in self.denied[key].items():
-            if any(pinfold._policy.matches(pattern, each) for each in _with_parents(name)):
+            if any(matches(pattern, each) for each in _with_parents(name)):
                 return rule
         return None
 
@@ -235,7 +235,7 @@ class EvalRules:
             for pattern in self._patterns[key]:
                 # As in a shell, `*` alone does not match what its owner has hidden.
                 hidden = key == "eval-attribute" and each[:1] == "_" and pattern[0] != "_"
-                if not hidden and pinfold._policy.matches(pattern, each):
+                if not hidden and matches(pattern, each):
                     return True
         return key == "eval-syntax" and (name in FREE_SYNTAX or name in OPERATORS)
 
