@@ -1,3 +1,4 @@
+import os
 import re
 import sys
 from pathlib import Path
@@ -99,10 +100,9 @@ def test_check_says_when_a_layer_is_off(command, settings, layers):
     assert [right["layer"] for right in command("check", "--json").json["rights"]] == layers
 
 
-def test_check_warns_of_an_ignore_pattern_that_starts_in_the_wrong_place(command):
+def test_an_ignore_pattern_holds_whether_or_not_the_project_is_exposed(command):
     write("expose-ro=./data\nignore=data/private")
-    assert command("explain", "read", "data/private").status == 0
-    assert "'ignore=data/private' starts at each exposed path" in command("check").out
+    assert command("explain", "read", "data/private").status == 1
     write("expose-ro=./data\nexpose-ro=.\nignore=data/private, .env")
     assert command("explain", "read", "data/private").status == 1
     assert command("check", "--json").json["warnings"] == []
@@ -277,3 +277,12 @@ def test_diff_sees_through_links_and_includes(command):
 def test_diff_counts_an_exact_name_as_wider_than_a_wildcard(command):
     gained, _ = diff(command, "net=ALLOW|tcp|*.a.test|1|OUT", "net=ALLOW|tcp|b.a.test|1|OUT")
     assert gained == ["connect to b.a.test, tcp port 1 at an address that is not public"]
+
+
+@pytest.mark.parametrize("arguments", [["check"], ["init", "-"], ["explain", "--json", "read", "a"], ["--help"]])
+def test_a_reader_that_has_gone_causes_no_traceback(project, arguments):
+    reading, writing = os.pipe()
+    os.close(reading)
+    result = project.pinfold(*arguments, stdout=writing)
+    os.close(writing)
+    assert (result.returncode, result.stderr) == (141, "")

@@ -16,6 +16,7 @@ from pinfold._policy.language import call_table
 from pinfold._policy.language.eval_rules import EvalRules, profiles
 from pinfold._policy.review.compare import gains
 
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")  # Random rules are often doubtful.
 seeded = settings(
     derandomize=True, database=None, deadline=None, max_examples=200, suppress_health_check=list(HealthCheck)
 )

@@ -79,6 +79,7 @@ def test_case_spaces_quotes_and_order_do_not_matter():
         ("${UNSET:-${ALSO_UNSET:-a #b}}", "a #b"),
     ],
 )
+@pytest.mark.filterwarnings("ignore:.*only with braces")
 def test_values(written, value):
     assert Policy.parse(f"env=X={written}").environment({}) == {"X": value}
 

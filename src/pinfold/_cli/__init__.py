@@ -5,7 +5,12 @@ import sys
 from pinfold import __version__
 from pinfold._errors import SandBoxError
 
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
 _CANNOT_START = 125
+_READER_GONE = 141  # What a shell reports of a program that SIGPIPE ended.
 # Each command: the module with its `main(arguments)`, and its line in the help.
 _COMMANDS = {
     "run": ("run", "run a Python program under a policy"),
@@ -20,7 +25,30 @@ _COMMANDS = {
 
 
 def main(arguments: list[str] | None = None) -> int:
-    command, *rest = (sys.argv[1:] if arguments is None else arguments) or [""]
+    return _quietly(lambda: _command(*(sys.argv[1:] if arguments is None else arguments)))
+
+
+def python_sb() -> int:
+    return _quietly(lambda: _dispatch("run", sys.argv[1:], {"python_sb": True}))
+
+
+def _quietly(command: "Callable[[], int]") -> int:
+    """End without a traceback when the reader of the output has gone, as in `pinfold check | head`."""
+    try:
+        try:
+            return command()
+        finally:
+            if sys.stdout:  # None if it was closed before the start.
+                sys.stdout.flush()
+    except BrokenPipeError:
+        import os
+
+        for descriptor in (1, 2):  # Python flushes both once more as it ends.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
+        return _READER_GONE
+
+
+def _command(command: str = "", *rest: str) -> int:
     if command in ("--version", "-V"):
         print(f"pinfold {__version__}")
         return 0
@@ -30,11 +58,7 @@ def main(arguments: list[str] | None = None) -> int:
     if command not in _COMMANDS:
         print(_unknown(command) + _usage(), file=sys.stderr)
         return 2
-    return _dispatch(_COMMANDS[command][0], rest, {"learn": True} if command == "learn" else {})
-
-
-def python_sb() -> int:
-    return _dispatch("run", sys.argv[1:], {"python_sb": True})
+    return _dispatch(_COMMANDS[command][0], list(rest), {"learn": True} if command == "learn" else {})
 
 
 def _dispatch(module: str, arguments: list[str], options: dict[str, bool]) -> int:

@@ -7,15 +7,16 @@ from collections.abc import Iterator
 from pinfold._cli.output import argument_parser, carry_out, print_json, print_rows, rule_fields
 from pinfold._facts.file_grants import file_rules
 from pinfold._facts.links import home
+from pinfold._facts.policy_files import doubts_about
 from pinfold._policy import DEFAULT_FILE, Policy, Rule, portable_path, select_policy
 from pinfold._policy.addresses import format_ports
 from pinfold._policy.capabilities import capabilities_of
 from pinfold._policy.decisions.files import FileRules
 from pinfold._policy.decisions.network import NetRule
-from pinfold._policy.language.keys import NO_EFFECT, NUMBERS
+from pinfold._policy.language.keys import DOUBT, NO_EFFECT, NUMBERS
 from pinfold._policy.review.risks import risk_of
 
-_SETTINGS = ("os-sandbox", "py-sandbox", "learn", NO_EFFECT)
+_SETTINGS = ("os-sandbox", "py-sandbox", "learn", NO_EFFECT, DOUBT)
 _OF_EACH_RUN: dict[tuple[str, str], list[str]] = {
     ("the script, and sources of allowed modules", "read"): [],
     ("a private TMPDIR, and HOME unless forwarded", "write"): [],
@@ -32,13 +33,15 @@ def main(arguments: list[str]) -> int:
 
 def _check(options: argparse.Namespace) -> int:
     name = options.file or options.policy
-    policy = select_policy(name)
+    policy = select_policy(name, warn=lambda _: None)  # They are listed below.
     name = name or (DEFAULT_FILE if os.path.exists(DEFAULT_FILE) else "the built-in policy")
     policy.environment(os.environ)  # Patterns that tie on a variable of this host are an error too.
     files = file_rules(policy)
-    warnings = [
-        {"message": risk, **rule_fields(rule)} for rule in policy.rules if (risk := risk_of(rule, policy, home()))
-    ]
+    doubts = doubts_about(policy)
+    doubted = {(rule.text, rule.origin) for rule, _ in doubts}
+    undoubted = (rule for rule in policy.rules if (rule.text, rule.origin) not in doubted)
+    risks = [(rule, risk) for rule in undoubted if (risk := risk_of(rule, policy, home()))]
+    warnings = [{"message": message, **rule_fields(rule)} for rule, message in doubts + risks]
     notes = [{"message": note, **rule_fields(rule)} for note, rule in _notes(policy, files)]
     rights = [{"right": right, "layer": layer, **rule_fields(rule)} for right, layer, rule in _rights(policy)]
     always = _always_granted(files)

@@ -2,9 +2,9 @@
 
 import argparse
 
-from pinfold._cli.output import argument_parser, carry_out, print_json, print_rows, rule_fields
+from pinfold._cli.output import argument_parser, carry_out, print_json, print_rows, rule_fields, warn
 from pinfold._facts.file_grants import file_rules
-from pinfold._policy import Policy
+from pinfold._policy import select_policy
 from pinfold._policy.review.compare import Change, gains
 
 
@@ -16,7 +16,7 @@ def main(arguments: list[str]) -> int:
 
 
 def _diff(options: argparse.Namespace) -> int:
-    old, new = Policy.load(options.old), Policy.load(options.new)
+    old, new = select_policy(options.old, warn=lambda _: None), select_policy(options.new, warn=warn)
     old_files, new_files = file_rules(old), file_rules(new)
     changes = {"gained": gains(old, new, old_files, new_files), "lost": gains(new, old, new_files, old_files)}
     if options.json:

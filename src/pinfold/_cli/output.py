@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import sys
 from collections.abc import Callable, Sequence
 
 from pinfold._errors import ConfigSyntaxError, printable
@@ -25,6 +26,10 @@ def carry_out(command: Callable[[argparse.Namespace], int], options: argparse.Na
             raise
         print_json({"errors": error.errors})
         return BAD_POLICY
+
+
+def warn(message: str) -> None:
+    print(f"pinfold: warning: {message}", file=sys.stderr)
 
 
 def print_json(data: object) -> None:

@@ -96,6 +96,19 @@ PUBLIC_V6 = without(_ranges("2000::/3"), _SPECIAL)
 _NAT64 = _ranges("64:ff9b::/96")[0][0]
 PUBLIC = PUBLIC_V4 + PUBLIC_V6 + tuple((_NAT64 + first, _NAT64 + last) for first, last in PUBLIC_V4)
 
+# Where clouds hand a machine its credentials and settings. Only a rule that names one of these opens it.
+METADATA = _ranges(
+    *("169.254.169.254", "169.254.169.252"),  # Nearly every cloud; Google's Kubernetes.
+    *("fd00:ec2::254", "169.254.170.2", "169.254.170.23", "fd00:ec2::23"),  # AWS: machines, containers and pods.
+    *("168.63.129.16", "fd20:ce::254", "100.100.100.200", "169.254.0.23"),  # Azure, Google, Alibaba, Tencent.
+    *("192.0.0.192", "fd00:c1::a9fe:a9fe", "169.254.42.42", "fd00:42::42"),  # Oracle, Scaleway.
+    "fd00:a9fe:a9fe::1",  # Akamai.
+)
+METADATA_NAMES = (
+    *("metadata", "metadata.google.internal", "metadata.goog", "metadata.tencentyun.com"),
+    *("instance-data", "instance-data.ec2.internal"),
+)
+
 _ENDS_IN_V4 = _ranges("64:ff9b::/96", "64:ff9b:1::/48", "::/96", "::ffff:0:0:0/96")
 _SIX_TO_FOUR = _ranges("2002::/16")
 _TEREDO = _ranges("2001::/32")
@@ -113,6 +126,10 @@ def embedded(number: int) -> tuple[int, ...]:
     if contains(_TEREDO, number):
         return number >> 64 & _LOW_32, ~number & _LOW_32
     return ()
+
+
+def is_metadata(number: int) -> bool:
+    return any((form, form) in METADATA for form in (number, *embedded(number)))
 
 
 def destination(number: int) -> int:

@@ -6,16 +6,17 @@
 import os
 import sys
 
-from pinfold._errors import ConfigSyntaxError, Denial
+from pinfold._errors import ConfigSyntaxError, Denial, printable
 from pinfold._policy.rule import Rule, expand, is_pattern, is_variable_name, matches, quote
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Iterable, Mapping, Sequence
+    from collections.abc import Callable, Iterable, Mapping, Sequence
     from typing import Any
 
     from pinfold._policy.decisions.network import NetworkRules
 
+_MAX_WARNINGS = 20
 _FREE_IMPORTS = ("pinfold", "__future__", "__main__")
 
 
@@ -52,7 +53,7 @@ class Policy:
             raise TypeError(f"Policy.parse takes a str, not {type(text).__name__}; Policy.load takes a path")
         from pinfold._facts import policy_files
 
-        return Policy.from_data(policy_files.read_text(text))
+        return _reported(Policy.from_data(policy_files.read_text(text)), _warn)
 
     @staticmethod
     def load(path: str | os.PathLike[str]) -> "Policy":
@@ -185,18 +186,21 @@ class Policy:
         values: dict[str, Rule] = self._derived[key]
         return values
 
-    def deny_import(self, module: str) -> Denial | None:
-        if self.learning or module.partition(".")[0] in _FREE_IMPORTS or self.import_rule(module):
+    def deny_import(self, module: str, is_installed: "Callable[[str], bool] | None" = None) -> Denial | None:
+        if self.learning or module.partition(".")[0] in _FREE_IMPORTS or self.import_rule(module, is_installed):
             return None
         return Denial("import", module, "no python-import rule covers it", f"python-import={quote(module)}")
 
-    def import_rule(self, module: str) -> Rule | None:
+    def import_rule(self, module: str, is_installed: "Callable[[str], bool] | None" = None) -> Rule | None:
+        """`is_installed` is asked about the top-level name, and only for `@installed`. Without it nothing is."""
         rules = self._values("python-import")
         while module not in rules and "." in module:
             module = module.rpartition(".")[0]
-        return (
-            rules.get(module) or (rules.get("@stdlib") if module in sys.stdlib_module_names else None) or rules.get("*")
-        )
+        is_standard = module in sys.stdlib_module_names
+        rule = rules.get(module) or (rules.get("@stdlib") if is_standard else None) or rules.get("*")
+        if rule is None and "@installed" in rules and (is_standard or (is_installed and is_installed(module))):
+            return rules["@installed"]
+        return rule
 
     def call_rule(self, name: str) -> Rule | None:
         """The `python-api` rule that decides a canonical name or a category: the most specific one, DENY first."""
@@ -268,17 +272,46 @@ class Policy:
         return self.learning or any(rule.value.startswith(("ALLOW|udp|", "ALLOW|*|")) for rule in self.rules_for("net"))
 
 
+def _warn(message: str) -> None:
+    """As a warning of the line that called into Pinfold."""
+    import warnings
+
+    level, frame = 1, sys._getframe()
+    while frame.f_back and str(frame.f_globals.get("__name__")).startswith("pinfold."):
+        level, frame = level + 1, frame.f_back
+    warnings.warn(message, stacklevel=level)
+
+
+def _reported(policy: Policy, warn: "Callable[[str], object]", base: Policy | None = None) -> Policy:
+    """What is doubtful in `base` was reported when that was read."""
+    from pinfold._facts import policy_files
+
+    known = set(policy_files.doubts_about(base)) if base else set()
+    found = [doubt for doubt in policy_files.doubts_about(policy) if doubt not in known]
+    for rule, message in found[:_MAX_WARNINGS]:
+        warn(printable(f"{rule.origin}: '{rule.text}': {message}"))
+    if found[_MAX_WARNINGS:]:
+        warn(f"`pinfold check` shows {len(found) - _MAX_WARNINGS} more warnings")
+    return policy
+
+
 def select_policy(
-    policy: Policy | str | os.PathLike[str] | None = None, rules: "Sequence[str]" = (), *, missing_ok: bool = False
+    policy: Policy | str | os.PathLike[str] | None = None,
+    rules: "Sequence[str]" = (),
+    *,
+    missing_ok: bool = False,
+    warn: "Callable[[str], object]" = _warn,
 ) -> Policy:
     """The given policy, else ./.py-sandboxes, else the built-in one, with "KEY=VALUE" `rules` on top.
 
-    With `missing_ok`, a file that does not exist yet is an empty policy.
+    With `missing_ok`, a file that does not exist yet is an empty policy. `warn` is told of each rule that does not
+    restrict what it seems to.
     """
     if isinstance(policy, Policy) and not rules:
         return policy
     from pinfold._facts import policy_files
 
     if isinstance(policy, Policy):
-        return Policy.from_data(policy_files.extend(policy.to_data(), rules))
-    return Policy.from_data(policy_files.read_file(None if policy is None else os.fspath(policy), rules, missing_ok))
+        return _reported(Policy.from_data(policy_files.extend(policy.to_data(), rules)), warn, policy)
+    path = None if policy is None else os.fspath(policy)
+    return _reported(Policy.from_data(policy_files.read_file(path, rules, missing_ok)), warn)

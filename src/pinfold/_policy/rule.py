@@ -128,6 +128,22 @@ def _in_class(members: str, character: str) -> bool:
     return False
 
 
+def as_literal(text: str) -> str:
+    """The pattern that matches this text alone."""
+    return text.replace("[", "[[]").replace("*", "[*]").replace("?", "[?]")
+
+
+def split_pattern(pattern: str) -> tuple[str, str]:
+    """The path with which a pattern begins, and the rest from its first name with a wildcard."""
+    names, fixed = pattern.split("/"), []
+    for name in names:
+        plain = name.replace("[*]", "*").replace("[?]", "?").replace("[[]", "[")
+        if as_literal(plain) != name:
+            break
+        fixed.append(plain)
+    return "/".join(fixed), "/".join(names[len(fixed) :])
+
+
 def is_pattern(text: str) -> bool:
     return "*" in text or "?" in text or "[" in text
 

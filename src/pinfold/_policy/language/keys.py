@@ -4,36 +4,31 @@ import os
 
 from pinfold._errors import printable
 from pinfold._policy.capabilities import CAPABILITIES
-from pinfold._policy.language.syntax import Field, Mistake, Scanner, Template, keyword, suggest
-from pinfold._policy.rule import DEFAULT_FILE, Rule, expand, is_variable_name
+from pinfold._policy.language import spelling, values
+from pinfold._policy.language.syntax import Field, Mistake, Scanner, keyword, suggest, variables_in
+from pinfold._policy.language.values import COUNT, DURATION, SIZE, absolute, expanded
+from pinfold._policy.language.values import is_module_name as is_module_name
+from pinfold._policy.rule import DEFAULT_FILE, Rule, as_literal, is_variable_name
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Mapping
 
 
-# Each kind of number: an example, and its units.
-_Kind = tuple[str, dict[str, int | float]]
-_DURATION: _Kind = "a duration such as 500ms, 30s or 5m", {"": 1, "ms": 0.001, "s": 1, "m": 60, "min": 60, "h": 3600}
-_SIZE: _Kind = (
-    "a size such as 64KB, 512MB or 2GB",
-    {"": 1, "b": 1} | {unit + end: 1024**power for power, unit in enumerate("kmg", 1) for end in ("", "b", "ib")},
-)
-_COUNT: _Kind = "a whole number such as 100", {"": 1}
 NUMBERS = {
-    "limit-time": _DURATION,
-    "limit-cpu": _DURATION,
-    "limit-memory": _SIZE,
-    "limit-processes": _COUNT,
-    "limit-open-files": _COUNT,
-    "limit-file-size": _SIZE,
-    "limit-output": _SIZE,
-    "eval-timeout": _DURATION,
-    "eval-max-iterations": _COUNT,
-    "eval-max-call-depth": _COUNT,
-    "eval-max-alloc": _SIZE,
-    "eval-max-depth": _COUNT,
-    "eval-max-nodes": _COUNT,
+    "limit-time": DURATION,
+    "limit-cpu": DURATION,
+    "limit-memory": SIZE,
+    "limit-processes": COUNT,
+    "limit-open-files": COUNT,
+    "limit-file-size": SIZE,
+    "limit-output": SIZE,
+    "eval-timeout": DURATION,
+    "eval-max-iterations": COUNT,
+    "eval-max-call-depth": COUNT,
+    "eval-max-alloc": SIZE,
+    "eval-max-depth": COUNT,
+    "eval-max-nodes": COUNT,
 }
 _EVAL_LISTS = ("eval-syntax", "eval-call", "eval-attribute", "eval-import", "eval-magic")
 _EVAL_CHOICES = ("eval-preset", "eval-namespace", "eval-isolation")
@@ -46,6 +41,9 @@ NO_EFFECT = "no-effect"
 _NO_EFFECT_KEYS = ("port", "remote-result-guard", "remote-result-mode", "eval-max-leaked-threads")
 _NO_EFFECT_PREFIXES = ("bwrap.", "unshare.", "firejail.", "qemu.")
 
+# A line that loads but seems to mean something else also gives a rule with this key. Its `parsed` is the warning.
+DOUBT = "doubt"
+
 _BOOLEANS = dict.fromkeys(("true", "yes", "on", "1"), "true") | dict.fromkeys(("false", "no", "off", "0"), "false")
 
 
@@ -56,35 +54,13 @@ def slot(rule: Rule) -> tuple[object, ...]:
     return rule.key, rule.profile, rule.value
 
 
-def absolute(path: str, directory: str) -> str:
-    return "/" + os.path.normpath(os.path.join(directory, path)).lstrip("/")
-
-
-def expanded(field: Field, variables: "Mapping[str, str]") -> str:
-    """The field's text. An empty variable counts as unset: `${OUT}/` must not turn into `/`."""
-    result = ""
-    for part in field[1]:
-        text = part if isinstance(part, str) else expand((part,), variables, {})
-        if isinstance(part, tuple) and (text is None or (not text and part[1] is None)):
-            raise Mistake(f"the variable {part[0]} is not set; set it, or give a default: ${{{part[0]}:-VALUE}}")
-        result += text or ""
-    if not result:
-        raise Mistake("a value is missing")
-    return _encodable(result)
-
-
-def _encodable(text: str) -> str:
-    try:
-        encoded = os.fsencode(text)
-    except UnicodeEncodeError as error:
-        raise Mistake(f"this locale ({error.encoding}) cannot take {text[error.start]!a}; use a UTF-8 one") from None
-    if b"\0" in encoded:
-        raise Mistake("a value cannot hold a NUL character")
-    return text
+def doubt(text: str, origin: str, message: str) -> Rule:
+    text, message = printable(text), printable(message)
+    return Rule((DOUBT, f"{text}: {message}", text, origin, "", message))
 
 
 class Line:
-    """One `key=value` line."""
+    """One `key=value` line. `rules` reads it, and leaves in `doubts` what there is to warn of."""
 
     def __init__(
         self, key: str, value: str, origin: str, directory: str, file: str, variables: "Mapping[str, str]"
@@ -98,6 +74,9 @@ class Line:
         self._file = file
         self._variables = variables
         self._action = ""  # `ALLOW:a, b` carries its action on.
+        self._items = 0
+        self._has_denied = False
+        self.doubts: list[Rule] = []
 
     def rules(self) -> list[Rule]:
         key = self._key
@@ -110,21 +89,13 @@ class Line:
         if key == "env":
             return [self._env()]
         if key == "net":
-            from pinfold._policy.language.net_rules import parse_rule
-
-            fields = self._fields("|")
-            if len(fields) != 5:
-                raise Mistake("expected five fields, as in net=ALLOW|tcp|api.example.com|443|OUT")
-            texts = [expanded(field, self._variables) for field in fields]
-            return [self._rule("|".join(field[0] for field in fields), *parse_rule(*texts))]
+            return self._net()
         fields = self._fields("," if key in _COMMA_LISTS else "")
         rules: list[Rule] = []
         errors: list[str] = []
         for field in [field for field in fields if field[0]] or fields[:1]:
             try:
-                value, number = self._item(expanded(field, self._variables), field[0])
-                action = f"{self._action}:" if self._action and ":" not in field[0] else ""
-                rules.append(self._rule(action + field[0], value, number))
+                rules += self._ignore(field) if key == "ignore" else self._item(field)
             except Mistake as mistake:
                 errors += mistake.args
                 if len(errors) >= 20:
@@ -137,14 +108,62 @@ class Line:
         key = f"{self._key}:{self._profile}" if self._profile else self._key
         return Rule((self._key, value, printable(f"{key}={written}"), self._origin, self._profile, parsed))
 
+    def _doubt(self, rule: Rule, message: str) -> None:
+        if message:
+            self.doubts.append(doubt(rule.text, rule.origin, message))
+
+    def _scanner(self, text: str) -> Scanner:
+        return Scanner(text, os.path.dirname(self._file) or self._directory, is_pattern=self._key == "ignore")
+
     def _fields(self, separator: str, most: int = 0) -> list[Field]:
-        folder = os.path.dirname(self._file) or self._directory
-        fields = Scanner(self._value, folder, is_pattern=self._key == "ignore").fields(separator, most)
+        fields = self._scanner(self._value).fields(separator, most)
         written = fields[0][0]
         quoted_whole = len(fields) == 1 and written.startswith(('"', "'")) and "\\" not in written
         if separator and quoted_whole and separator in written:
-            return Scanner(written[1:-1], folder).fields(separator, most)
+            return self._scanner(written[1:-1]).fields(separator, most)
         return fields
+
+    def _has_expanded_star(self, rule: Rule, fields: list[Field], effect: str) -> bool:
+        """What a variable yields is plain text, so whoever sets it cannot turn a rule into a wildcard."""
+        for name in (name for field in fields for name in variables_in(field[1])):
+            if "*" in self._variables.get(name, ""):
+                self._doubt(rule, f"the '*' in ${{{name}}} is plain text, so {effect}; write it in the rule itself")
+                return True
+        return False
+
+    def _net(self) -> list[Rule]:
+        from pinfold._policy.language import net_rules
+
+        fields = self._fields("|")
+        if len(fields) != 5:
+            raise Mistake("expected five fields, as in net=ALLOW|tcp|api.example.com|443|OUT")
+        texts = [expanded(field, self._variables) for field in fields]
+        rule = self._rule("|".join(field[0] for field in fields), *net_rules.parse_rule(*texts))
+        if rule.value.startswith("DENY|"):
+            self._doubt(rule, net_rules.misread_denial(*rule.parsed[2:]))
+        elif self._has_expanded_star(rule, fields, "the rule allows nothing"):
+            return []
+        return [rule]
+
+    def _ignore(self, field: Field) -> list[Rule]:
+        """The pattern as it is written, and after a likely mistake also those that were meant."""
+        rule = self._pattern(field)
+        self._has_expanded_star(rule, [field], "it matches only itself")
+        message, meant = spelling.misread_path(field[0])
+        rules = [rule]
+        for written in meant:
+            try:
+                rules.append(self._pattern(self._scanner(written).fields()[0]))
+            except Mistake:  # Such as an unset variable. The warning stands without it.
+                continue
+        if rules[1:]:
+            message += f" (Pinfold also hides {' and '.join(each.text.partition('=')[2] for each in rules[1:])})"
+        self._doubt(rule, message or spelling.misread_pattern(field[0]))
+        return rules
+
+    def _pattern(self, field: Field) -> Rule:
+        literals = {name: as_literal(self._variables.get(name, "")) for name in variables_in(field[1])}
+        return self._rule(field[0], values.ignore_pattern(expanded(field, literals), field[0]), None)
 
     def _env(self) -> Rule:
         fields = self._fields("=", most=2)
@@ -154,17 +173,38 @@ class Line:
         if len(fields) == 1:
             raise Mistake(f"a value is missing; to forward the variable, write env={name}=${{{name}}}")
         written, template = fields[1]
-        _check_template(template, name)
-        return self._rule(f"{name}={written}", name, template)
+        values.check_template(template, name)
+        rule = self._rule(f"{name}={written}", name, template)
+        self._doubt(rule, spelling.misread_value(written, KEYS))
+        return rule
 
-    def _item(self, text: str, written: str) -> tuple[str, int | float | None]:
-        """The normal form of one item, and its number if it has one."""
-        if self._key in NUMBERS:
-            number = _number(text, self._key)
-            return str(number), number
-        return self._text_item(text, written), None
+    def _item(self, field: Field) -> list[Rule]:
+        written, text = field[0], expanded(field, self._variables)
+        number = values.number_of(text, self._key, NUMBERS[self._key]) if self._key in NUMBERS else None
+        value = self._normal_form(text, written) if number is None else str(number)
+        action = f"{self._action}:" if self._action and ":" not in written else ""
+        rule = self._rule(action + written, value, number)
+        grants = self._key in ("python-import", "python-api", *_EVAL_LISTS) and not value.startswith("DENY:")
+        if grants and self._has_expanded_star(rule, [field], "the rule allows nothing"):
+            return []
+        self._doubt(rule, self._misread(text, written, value))
+        return [rule]
 
-    def _text_item(self, text: str, written: str) -> str:
+    def _misread(self, text: str, written: str, value: str) -> str:
+        if self._key == "learn" and text.lower() not in _BOOLEANS and written[0] not in "\"'":
+            if value == "false":
+                return "it is read as learn=false; write that, or ./NAME for a file to learn into"
+            if "/" not in text and "." not in text:
+                return f"it names a file, so every run learns and allows almost everything; write false, or ./{text}"
+        if self._key == "limit-cpu" and text.endswith("00m"):
+            return "this is minutes of CPU time, not a share of a core; write 'min' if that is meant"
+        if (self._key == "python-import" and text[0] == "-") or (self._key == "exec" and text[:5].upper() == "DENY:"):
+            return f"{self._key} cannot deny; list only what is allowed"
+        if self._key in _EVAL_LISTS and self._has_denied and ":" not in value and not self._action:
+            return f"it is allowed, as the line does not begin with DENY; write ALLOW:{text} or DENY:{text}"
+        return ""
+
+    def _normal_form(self, text: str, written: str) -> str:
         match self._key:
             case "expose-ro" | "expose-rw":
                 return self._path(text, written)
@@ -172,14 +212,12 @@ class Line:
                 if "*" in written and "\\*" not in written:
                     raise Mistake("exec takes no patterns; python-api=ALLOW:process-exec allows the system's programs")
                 return self._path(text, written) if "/" in text else text
-            case "ignore":
-                return _ignore_pattern(text)
             case "unenv":
                 if not is_variable_name(text.replace("*", "_")):
                     raise Mistake(f"'{text}' is not the name of a variable; expected unenv=NAME or unenv=PREFIX_*")
                 return text
             case "python-import":
-                return _module(text)
+                return values.module_name(text)
             case "python-api":
                 return self._call(text)
             case "os-sandbox":
@@ -187,10 +225,33 @@ class Line:
             case "py-sandbox":
                 return _BOOLEANS.get(text.lower()) or keyword(text, "py-sandbox", ("true", "false"))
             case "learn":
+                if written[0] not in "\"'" and values.says_never(text):
+                    return "false"
                 setting = _BOOLEANS.get(text.lower()) or self._path(text, written)
                 return self._file or absolute(DEFAULT_FILE, self._directory) if setting == "true" else setting
             case _:
-                return _eval_item(self._key, text)
+                return self._eval_item(text)
+
+    def _eval_item(self, text: str) -> str:
+        from pinfold._policy.language.eval_rules import check_eval_value
+
+        action, colon, target = text.partition(":")
+        action = action.strip().upper() if colon else ""
+        if action == "ALLOW":
+            self._action = ""
+            self._has_denied = False
+        elif action == "DENY":
+            # Only at the start of a line does it carry on: `len, DENY:pow, abs` has always allowed abs.
+            self._action = self._action if self._items else "DENY"
+            self._has_denied = True
+        self._items += 1
+        if self._key in _EVAL_CHOICES:
+            text = text.lower()
+        elif action == "DENY" or self._action:
+            text = f"DENY:{target.strip() if action == 'DENY' else text}"
+        if error := check_eval_value(self._key, text):
+            raise Mistake(error)
+        return text
 
     def _path(self, text: str, written: str) -> str:
         if written[0] not in "\"'":
@@ -215,68 +276,3 @@ class Line:
             hint = suggest(target, [*call_table.CATEGORIES, *call_table.names()])
             raise Mistake(f"'{target}' is neither a sensitive call nor a category{hint}")
         return f"{self._action}:{entry}"
-
-
-def _check_template(template: Template, name: str) -> None:
-    for part in template:
-        if isinstance(part, str):
-            _encodable(part)
-        elif "*" in part[0] and part[0] != name:
-            raise Mistake(f"a pattern in the value must repeat the name: env={part[0]}=${{{part[0]}}}")
-        else:
-            _check_template(part[1] or (), name)
-
-
-def _number(text: str, key: str) -> int | float:
-    expected, units = NUMBERS[key]
-    digits = text.lower().rstrip("abcdefghijklmnopqrstuvwxyz")
-    unit = text[len(digits) :].lower()
-    digits = digits.strip().replace("_", "")
-    plain = digits if NUMBERS[key] is _COUNT else digits.replace(".", "", 1)
-    if unit not in units or not (plain.isascii() and plain.isdigit()) or len(digits) > 30:
-        raise Mistake(f"{key} takes {expected}, not '{text}'")
-    number: int | float = (float(digits) if "." in digits else int(digits)) * units[unit]
-    number = round(float(number), 9) if NUMBERS[key] is _DURATION else int(number)
-    # Timers count nanoseconds, and resource limits bytes, in 63 bits.
-    if not 0 < number <= (10**9 if NUMBERS[key] is _DURATION else 2**62):
-        raise Mistake(f"{key}={text} is {'too large' if number else 'not above zero'}")
-    return number
-
-
-def _ignore_pattern(text: str) -> str:
-    """Forms that could never match are errors: a silent miss would leave the file readable."""
-    pattern = text.rstrip("/")
-    if pattern in ("", ".") or ".." in pattern.split("/"):
-        raise Mistake(f"ignore takes a name, or a pattern below an exposed path, not '{text}'")
-    if text.startswith("!"):
-        raise Mistake("ignore has no exceptions with '!'; write ./!NAME for a file of that name")
-    return pattern
-
-
-def _module(text: str) -> str:
-    if text == "*" or text.lower() == "@stdlib":
-        return text.lower()
-    module = text.removesuffix(".*")
-    if not is_module_name(module):
-        raise Mistake(
-            f"'{text}' is not a module, @stdlib or *; separate modules with commas{suggest(text, ['@stdlib'])}"
-        )
-    return module
-
-
-def is_module_name(text: str) -> bool:
-    """`importlib` also takes names that an import statement cannot spell, such as `0001_initial` and `my-tool`."""
-    return all(part and f"_{part}".replace("-", "_").isidentifier() for part in text.split("."))
-
-
-def _eval_item(key: str, text: str) -> str:
-    from pinfold._policy.language.eval_rules import check_eval_value
-
-    action, colon, target = text.partition(":")
-    if key in _EVAL_CHOICES:
-        text = text.lower()
-    elif colon and action.strip().upper() == "DENY":
-        text = f"DENY:{target.strip()}"
-    if error := check_eval_value(key, text):
-        raise Mistake(error)
-    return text

@@ -1,7 +1,7 @@
 """The five fields of a `net=` rule."""
 
 from pinfold._policy import addresses
-from pinfold._policy.addresses import ALL_PORTS, GROUPS, PROTOCOLS, V6, format_ports, normal_name, without
+from pinfold._policy.addresses import ALL_PORTS, GROUPS, PROTOCOLS, V6, Ranges, format_ports, normal_name, without
 from pinfold._policy.language.syntax import Mistake, keyword, suggest
 
 
@@ -14,6 +14,19 @@ def parse_rule(action: str, protocol: str, host: str, ports: str, direction: str
     port_ranges = without(ALL_PORTS, without(ALL_PORTS, tuple(map(_parse_ports, ports.split(",")))))
     text = f"{action}|{protocol}|{host}|{format_ports(port_ranges)}|{direction}"
     return text, (action, protocol, host, port_ranges, direction)
+
+
+def misread_denial(host: str, ports: Ranges, direction: str) -> str:
+    """Why a DENY rule closes less than it seems to, or ""."""
+    if host in ("any", "all", "public", "private", "loopback"):
+        return f"'{host}' is read as the name of one host: write {f'@{host}' if f'@{host}' in GROUPS else '*'}"
+    if host in ("0.0.0.0", "::") and direction != "IN":
+        return f"{host} is one address, not every address: write *"
+    if host.endswith((".0.0", "::")) and host not in ("0.0.0.0", "::"):
+        return "this is one address; a range needs its length, as in 10.0.0.0/8"
+    if ports == ((0, 0),) and direction == "OUT":
+        return "port 0 is not every port: write *"
+    return ""
 
 
 def _one_or_both(text: str, what: str, choices: tuple[str, str]) -> str:

@@ -4,7 +4,7 @@ import os
 import sys
 
 from pinfold._errors import ConfigSyntaxError, printable
-from pinfold._policy.language import keys
+from pinfold._policy.language import keys, spelling, values
 from pinfold._policy.language.syntax import Mistake, Scanner
 from pinfold._policy.rule import Rule
 
@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 PolicyData = tuple[tuple[tuple[object, ...], ...], str, tuple[str, ...], bool]
 MAX_SIZE = 1024 * 1024
 _MAX_INCLUDE_DEPTH = 16
+_NO_PLATFORMS = "posix unix linux2 ubuntu debian wsl mac macos osx win win64 windows nt all any".split()
 _MAX_ERRORS = 200  # A file with more is not a policy, and each spelling hint takes time.
 
 
@@ -35,10 +36,11 @@ class Parser:
         self._variables = variables
         self._read = read
         self._errors: list[str] = []
+        self._missing: set[str] = set()
         self._size = 0
 
     def add_file(self, name: str, *, missing_ok: bool = False, included_at: str = "", depth: int = 0) -> None:
-        path = keys.absolute(name, self._directory)
+        path = values.absolute(name, self._directory)
         if path in self._sources:  # Order never matters, so a second reading could add nothing.
             return
         self._sources[path] = None
@@ -50,7 +52,9 @@ class Parser:
             line = content.count(b"\n", 0, error.start) + 1
             self._error(f"{name}:{line}", "this is not UTF-8 text; save the file as UTF-8")
         except (OSError, ValueError) as error:
-            if not (missing_ok and isinstance(error, (FileNotFoundError, NotADirectoryError))):
+            if missing_ok and isinstance(error, (FileNotFoundError, NotADirectoryError)):
+                self._missing.add(path)
+            else:
                 hint = "; Policy.parse takes the text of a policy" if "=" in name else ""
                 self._error(included_at, f"cannot read the policy '{name}': {getattr(error, 'strerror', error)}{hint}")
         else:
@@ -120,12 +124,16 @@ class Parser:
                     raise Mistake('expected include-platform=PLATFORM "FILE"')
                 if platform.lower() == sys.platform:
                     self._include(rest[0], origin, folder, depth)
+                elif not platform.isalnum() or platform.lower() in _NO_PLATFORMS:
+                    message = "it never applies: it needs a value of sys.platform, such as linux, darwin or win32"
+                    self._rules.append(keys.doubt(line, origin, message))
             elif line[:7].lower() == "include" and line[7:8] in " \t\"'=":
                 self._include(line[7:].lstrip().removeprefix("="), origin, folder, depth)
             elif not equals:
                 raise Mistake(f"expected KEY=VALUE, not '{line}'")
             else:
-                self._rules += keys.Line(key.strip(), value, origin, self._directory, path, self._variables).rules()
+                reader = keys.Line(key.strip(), value, origin, self._directory, path, self._variables)
+                self._rules += (*reader.rules(), *reader.doubts)
         except Mistake as mistake:
             for message in mistake.args:
                 self._error(origin, message)
@@ -134,7 +142,13 @@ class Parser:
         field = Scanner(value, folder).fields()[0]
         if depth >= _MAX_INCLUDE_DEPTH:
             raise Mistake(f"includes are nested more than {_MAX_INCLUDE_DEPTH} deep")
-        name = keys.expanded(field, self._variables)
+        name = values.expanded(field, self._variables)
         if "/" not in name and folder != self._directory:
             name = os.path.join(folder, name)
         self.add_file(name, missing_ok=True, included_at=origin, depth=depth + 1)
+        if values.absolute(name, self._directory) in self._missing:
+            message = spelling.misread_path(field[0])[0]
+            if not message and ("*" in name or "," in name):
+                message = "include takes one file a line, and no wildcard"
+            if message:
+                self._rules.append(keys.doubt(f"include {field[0]}", origin, f"it was not found, as {message}"))

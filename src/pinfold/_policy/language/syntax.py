@@ -3,7 +3,7 @@
 Fields are cut before anything is expanded, so what a variable holds can never add a field or a rule.
 """
 
-from pinfold._policy.rule import ESCAPABLE, is_variable_name
+from pinfold._policy.rule import ESCAPABLE, as_literal, is_variable_name
 
 # Text, or a variable with its default.
 Part = str | tuple[str, "Template | None"]
@@ -118,7 +118,9 @@ class Scanner:
         if self._text[end] == ":":
             self._at += 1
             default = self._enclosed("}", quoted=quoted, depth=depth)
-        return self._policy_directory if name == "POLICY_DIR" else (name, default)
+        if name != "POLICY_DIR":
+            return name, default
+        return as_literal(self._policy_directory) if self._is_pattern else self._policy_directory
 
     def _escape(self) -> str:
         letter = self._text[self._at : self._at + 1]
@@ -148,6 +150,10 @@ def _joined(parts: list[Part]) -> Template:
             template += ("".join(run), part)
             run = []
     return tuple(part for part in (*template, "".join(run)) if part)
+
+
+def variables_in(template: Template) -> list[str]:
+    return [name for part in template if not isinstance(part, str) for name in (part[0], *variables_in(part[1] or ()))]
 
 
 def suggest(word: str, choices: "tuple[str, ...] | list[str]", cutoff: float = 0.5) -> str:

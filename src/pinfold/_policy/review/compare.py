@@ -21,6 +21,7 @@ from pinfold._policy.rule import Rule, is_pattern, matches
 
 # What kind of right, the right in words, and the rule that gives it or used to withhold it.
 Change = tuple[str, str, Rule | None]
+_MODULE_GROUPS = {"*": "any module", "@stdlib": "the standard library", "@installed": "any installed package"}
 
 
 def gains(old: Policy, new: Policy, old_files: FileRules, new_files: FileRules) -> list[Change]:
@@ -140,9 +141,9 @@ def _variable_gains(old: Policy, new: Policy) -> Iterator[Change]:
 def _import_gains(old: Policy, new: Policy) -> Iterator[Change]:
     for rule in new.rules_for("python-import"):
         modules = sys.stdlib_module_names if rule.value == "@stdlib" else [rule.value]
+        # What is installed differs from host to host, so a named module is a gain even beside @installed.
         if any(map(old.deny_import, modules)):
-            what = {"*": "any module", "@stdlib": "the standard library"}.get(rule.value, rule.value)
-            yield "imports", f"import {what}", rule
+            yield "imports", f"import {_MODULE_GROUPS.get(rule.value, rule.value)}", rule
 
 
 def _call_gains(old: Policy, new: Policy) -> Iterator[Change]:

@@ -58,10 +58,16 @@ def _added(rule: NetRule, old: NetworkRules, new: NetworkRules, edges: list[int]
 
 def _reach(rule: NetRule, direction: str) -> Ranges:
     """Every address that an ALLOW rule could turn out to grant."""
-    if not rule.ranges:
-        return addresses.PUBLIC if rule.name.startswith("*.") else addresses.EVERYTHING
-    families = tuple(span for span in addresses.EVERYTHING if direction == "IN" and contains(rule.ranges, span[0]))
-    return rule.ranges + families
+    if rule.name in addresses.METADATA_NAMES:
+        return addresses.METADATA + addresses.EVERYTHING
+    if rule.ranges:
+        reach = rule.ranges
+    else:
+        reach = addresses.PUBLIC if rule.name.startswith("*.") else addresses.EVERYTHING
+    if direction == "IN":
+        return reach + tuple(span for span in addresses.EVERYTHING if contains(rule.ranges, span[0]))
+    is_one_address = reach[0][0] == reach[-1][1]
+    return reach if is_one_address else without(reach, addresses.METADATA)
 
 
 def _freed(rule: NetRule, new: NetworkRules, edges: list[int]) -> Iterator[str]:

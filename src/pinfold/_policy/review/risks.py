@@ -8,7 +8,7 @@ from pinfold._policy.decisions.files import is_within
 from pinfold._policy.decisions.network import NetRule
 from pinfold._policy.language import call_table
 from pinfold._policy.policy import Policy
-from pinfold._policy.rule import Rule, matches
+from pinfold._policy.rule import Rule, matches, split_pattern
 
 _SYSTEM_FOLDERS = """/ /boot /dev /etc /home /media /mnt /opt /proc /root /run /srv /sys /tmp /usr /usr/local /var
     /var/lib /var/log /var/run /var/tmp""".split()
@@ -35,6 +35,8 @@ _SETTINGS = {
     ("py-sandbox", "false"): "imports, sensitive calls and eval are not checked",
     ("eval-namespace", "caller"): "evaluated source sees all of its caller's variables",
 }
+_EVERY_IMPORT = "allows every import, and makes the application's own sources readable, its settings.py too"
+_SOME_IPV4, _SOME_IPV6 = "1.0.0.0", "2600::"  # Public addresses, to ask the rules about.
 _LINK_LOCAL = addresses.parse_address("169.254.0.0") or 0
 
 
@@ -67,7 +69,9 @@ def risk_of(rule: Rule, policy: Policy, home: str) -> str:
         case "net":
             return _network_risk(NetRule(rule), policy)
         case "python-import":
-            return "allows every import" if rule.value == "*" else ""
+            return _EVERY_IMPORT if rule.value == "*" else ""
+        case "ignore":
+            return _pattern_risk(rule)
         case "python-api":
             return _call_risk(rule.value, policy)
         case "exec":
@@ -99,24 +103,12 @@ def _file_risk(path: str, writable: bool, policy: Policy, home: str) -> str:
         return "a socket hands over the rights of whoever serves it"
     if writable and (_has_name(own_part, _RUN_LATER) or is_within(path, "/etc") or is_within(path, "/usr")):
         return "what is written here may later run outside the sandbox"
-    if own_part != path and (missed := _missed_ignore(own_part.strip("/").split("/")[0], policy)):
-        return f"'{missed.text}' starts at each exposed path, not at the project, so it misses what is in here"
     if is_within(policy.directory, path):
         if writable:
             return "the whole project is writable, with its sources and hooks"
         if not any(matches(rule.value, ".env") for rule in policy.rules_for("ignore")):
             return "the whole project is readable; consider ignore=.env"
     return ""
-
-
-def _missed_ignore(top_name: str, policy: Policy) -> Rule | None:
-    """A pattern that seems to be written from the project's folder, although only a part of that is exposed."""
-    for rule in policy.rules_for("ignore"):
-        first, slash, _ = rule.value.removeprefix("./").partition("/")
-        if slash and first == top_name != "":
-            exposed = policy.rules_for("expose-ro") + policy.rules_for("expose-rw")
-            return None if any(other.value == policy.directory for other in exposed) else rule
-    return None
 
 
 def _variable_risk(rule: Rule) -> str:
@@ -134,14 +126,16 @@ def _variable_risk(rule: Rule) -> str:
 
 def _network_risk(rule: NetRule, policy: Policy) -> str:
     if not rule.allows:
-        return ""
+        return _denial_gap(rule, policy)
     if "OUT" in rule.directions:
         link_local = addresses.contains(rule.ranges, _LINK_LOCAL) or rule.host.startswith("169.254.")
         if rule.spans_public_network:
             internal = link_local and not policy.deny_connect(rule.protocols[0], "169.254.0.0", rule.ports[0][0])
             return "data can be sent anywhere" + (", and internal hosts reached; consider @public" if internal else "")
+        if rule.name in addresses.METADATA_NAMES or (len(rule.ranges) == 1 and rule.ranges[0] in addresses.METADATA):
+            return "a cloud's metadata service hands out this machine's credentials"
         if link_local:
-            return "link-local addresses serve a cloud's credentials"
+            return "link-local addresses reach services of the host and of its cloud"
         if rule.host == "@private" or (rule.ranges and rule.ports[0][1] - rule.ports[0][0] > 1024):
             return "reaches many internal services"
         if rule.name.startswith("*."):
@@ -149,6 +143,35 @@ def _network_risk(rule: NetRule, policy: Policy) -> str:
     if "IN" in rule.directions and (not rule.ranges or addresses.without(rule.ranges, addresses.LOOPBACK)):
         return "other machines can connect"
     return ""
+
+
+def _denial_gap(rule: NetRule, policy: Policy) -> str:
+    """What a DENY rule seems to cover, and the policy still allows."""
+
+    def reaches(address: str, *names: str) -> bool:
+        return not policy.deny_connect(rule.protocols[0], address, rule.ports[0][0] or 443, names)
+
+    if "OUT" not in rule.directions:
+        return ""
+    if rule.host == "0.0.0.0/0" and reaches(_SOME_IPV6):
+        return "this is IPv4 only, and IPv6 stays open; * covers both"
+    if rule.host in ("127.0.0.1", "127.0.0.0/8", "localhost") and (reaches("127.0.0.2") or reaches("::1")):
+        return "other loopback addresses stay open; @loopback covers all"
+    if rule.name.startswith("*.") and reaches(_SOME_IPV4, rule.name[2:]):
+        return f"{rule.name[2:]} itself stays open, and needs a rule of its own"
+    if rule.name.count(".") == 1 and rule.name[0] != "*" and reaches(_SOME_IPV4, f"www.{rule.name}"):
+        return f"names below it stay open; *.{rule.name} covers those"
+    return ""
+
+
+def _pattern_risk(rule: Rule) -> str:
+    """In pysandboxes, a `*` in a whole path also stands for slashes."""
+    fixed, rest = split_pattern(rule.value)
+    if not rule.value.startswith("/") or "*" not in rest or "**" in rest or rest == "*":
+        return ""
+    return (
+        f"'*' stays within one name, so subdirectories are left out; {fixed}/**/{rest.removeprefix('*/')} covers them"
+    )
 
 
 def _call_risk(value: str, policy: Policy) -> str:
