@@ -1,7 +1,8 @@
 """Fuzz what confined code can write to the supervisor's pipe: python fuzz/guard_reports.py -max_total_time=600
 
 Any bytes are dropped or become events of the Python layer. The audit log stays one JSON object for each denial. The
-learned policy loads, keeps what it had, and cannot be made to switch a layer off.
+summary stays short and printable. The learned policy loads, keeps what it had, and cannot be made to
+switch a layer off.
 """
 
 import contextlib
@@ -18,10 +19,12 @@ import atheris
 with atheris.instrument_imports(include=["pinfold"]):
     from pinfold._events import MAX_REPORT, Event, decode, encode
     from pinfold._facts.file_grants import file_rules
-    from pinfold._learn import AuditLog, Learner
+    from pinfold._learn.audit import AuditLog
+    from pinfold._learn.learner import Learner
+    from pinfold._learn.summary import Summary
     from pinfold._policy import Policy
 
-ACTIONS = "read list look write exec socket connect listen lookup env import call eval limit".split()
+ACTIONS = "read list look write exec socket connect listen lookup env import call eval limit shown native".split()
 TARGETS = ["{}", "/{}", "FOLDER/{}", "tcp|{}|80", "udp|::1|{}", "eval-{}", "eval-call={}", "os.{}"]
 DETAILS = ["", "create", "mkdir", "remove", "link", "import", "{}"]
 LEARNABLE = ("expose-", "net", "env", "python-import", "python-api", "exec", "eval-")
@@ -52,6 +55,14 @@ def check_log(events: list[Event], path: Path, policy: Policy) -> None:
     log.close(True)
     records = [json.loads(line) for line in path.read_text("ascii").splitlines()]
     assert [record["layer"] for record in records] == ["python" for event in events if event.denial]
+
+
+def check_summary(events: list[Event], policy: Policy) -> None:
+    summary = Summary(policy)
+    for event in events:
+        summary.observe(event)
+    lines = summary.lines(may_have_missed=True)
+    assert len(lines) <= 13 and all(line.isprintable() for line in lines)
 
 
 def check_learner(events: list[Event], path: Path, policy: Policy, files) -> None:
@@ -89,6 +100,7 @@ def main(folder: Path) -> None:
         folder.mkdir()  # For each input, because the fuzzer ends without letting us clean up.
         try:
             check_log(events, folder / "audit.jsonl", policy)
+            check_summary(events, policy)
             check_learner(events, folder / "learned.policy", policy, files)
         finally:
             shutil.rmtree(folder)

@@ -5,7 +5,9 @@ import pytest
 
 from pinfold import Denial, Policy, SandBoxError
 from pinfold._events import Event
-from pinfold._learn import AuditLog, audit
+from pinfold._learn import audit
+from pinfold._learn.audit import AuditLog
+from pinfold._learn.probes import is_harmless
 
 ATTEMPTS = """
     import os, sqlite3
@@ -100,3 +102,41 @@ def test_a_full_disk_is_reported_once(capsys):
         log.observe(Event("read", "", denial=Denial("read", "a", "no")))
     log.close(True)
     assert capsys.readouterr().err.count("No space left") == 1
+
+
+def test_a_healthy_run_logs_nothing(project, provider):
+    project.write("points.csv", "x\n1\n")
+    code = """
+        import os, pandas, subprocess
+        os.getenv("UNSET"), os.environ.setdefault("ALSO_UNSET", "1")
+        subprocess.run(["mkdir", "-p", os.environ["TMPDIR"] + "/made"], check=True)
+        print(pandas.read_csv("points.csv").shape)
+    """
+    policy = "python-import=os, pandas, subprocess\nexpose-ro=./points.csv\nexec=mkdir"
+    assert project.run(code, policy, provider=provider, options=["--audit-log", "log"]).output == "(1, 1)"
+    assert records(project / "log") == []
+
+
+def test_a_variable_is_logged_if_the_host_has_it_or_a_rule_removes_it(project, any_provider):
+    code = "[os.getenv(name) for name in ('UNSET', 'WITHHELD', 'REMOVED')]"
+    _, found = run(project, code, "unenv=REMOVED", provider=any_provider, env={"WITHHELD": "1", "REMOVED": "1"})
+    assert [record["target"] for record in found] == ["WITHHELD", "REMOVED"]
+
+
+@pytest.mark.parametrize(
+    ("action", "target", "who", "is_logged"),
+    [
+        ("read", "/sys/fs/cgroup/user.slice/session-7.scope/cpu.max", "python3", False),
+        ("read", "/sys/fs/cgroup/user.slice/cgroup.procs", "python3", True),
+        ("write", "/sys/fs/cgroup/cpu.max", "python3", True),
+        ("read", "/etc", "pip", False),
+        ("read", "/etc", "ls", True),
+        ("read", "/etc/shadow", "pip", True),
+        ("exec", "/usr/bin/lscpu", "main.py:3, through sklearn", False),
+        ("exec", "/usr/bin/lscpu", "main.py:3", True),
+    ],
+)
+def test_only_routine_probes_are_left_out(action, target, who, is_logged):
+    event = Event(action, target, who, Denial(action, target, "no rule"), layer="kernel")
+    assert is_harmless(event) != is_logged
+    assert not is_harmless(Event(action, target, who, Denial(action, target, "hidden", rule="ignore=*")))

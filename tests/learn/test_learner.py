@@ -8,7 +8,7 @@ import pytest
 from pinfold import Denial, Policy, SandBoxError
 from pinfold._events import Event
 from pinfold._facts.file_grants import file_rules
-from pinfold._learn import Learner
+from pinfold._learn.learner import Learner
 
 
 @pytest.fixture(autouse=True)

@@ -107,6 +107,34 @@ def test_child_programs_are_seen(project):
     assert project.pinfold("explain", "exec", "cat").returncode == 1
 
 
+def test_variables_that_no_python_code_reads(project):
+    project.write("tool", "#!/bin/sh\necho $TOOL_MODE ${TOOL_TOKEN:+set} $MY_OTHER_MODE\n").chmod(0o755)
+    code = "import subprocess, time\nprint(time.strftime('%Z'), flush=True)\nsubprocess.run('./tool')"
+    env = {"TZ": "ABC-3", "TOOL_MODE": "fast", "TOOL_TOKEN": "stand-in", "OTHER_MODE": "x", "LC_COLLATE": "de_DE.UTF-8"}
+    learned = learn(project, code, env=env)
+    assert learned.output.split() == ["ABC", "fast", "set"]
+    assert [rule.split("=")[1] for rule in rules(project) if rule.startswith("env=") and "PATH" not in rule] == [
+        *("LC_COLLATE", "TOOL_MODE", "TZ")
+    ]
+    assert "tool may read TOOL_TOKEN, which looks secret; if it must, add env=TOOL_TOKEN=" in learned.stderr
+    assert project.pinfold("run", "main.py", env=env).output.split() == ["ABC", "fast"]
+
+
+def test_it_says_what_an_ignore_rule_hid(project):
+    for name in ("keys/a.key", "keys/a.txt", "b.key", "c.key", "d.key"):
+        project.write(name)
+    project.write(".py-sandboxes", "ignore=*.key\n")
+    code = """
+        import os
+        print(os.listdir("keys"), os.path.exists("b.key"), os.path.exists("absent.key"), flush=True)
+        os.system("cat c.key || echo absent")
+    """
+    result = learn(project, code)
+    assert result.output.split() == ["['a.txt']", "False", "False", "absent"]
+    hidden = [line.split()[2] for line in result.stderr.splitlines() if "exists, but ignore=*.key hid it" in line]
+    assert sorted(hidden) == ["./b.key", "./c.key", "./keys/a.key"]
+
+
 def test_eval_keys(project):
     assert learn(project, "print(eval('len([1, 2]) + 1'))").output == "3"
     assert sorted(rules(project)) == ["eval-call=len", "eval-syntax=arith"]

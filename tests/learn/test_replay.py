@@ -67,7 +67,7 @@ def test_a_folder_is_granted_if_native_code_lists_it_and_not_if_it_only_flushes_
     assert project.pinfold("explain", "read", "state/other.txt").returncode == 1
 
 
-@pytest.mark.parametrize("rule", ["", "ignore=.env"])
+@pytest.mark.parametrize(("rule", "place"), [("", "."), ("", ".."), ("ignore=.env", "..")])
 @pytest.mark.parametrize(
     "look",
     [
@@ -77,14 +77,17 @@ def test_a_folder_is_granted_if_native_code_lists_it_and_not_if_it_only_flushes_
         "os.makedirs('data', exist_ok=True)",
     ],
 )
-def test_a_path_that_was_only_looked_at_stays_visible_and_closed(project, look, rule):
-    project.write("data/a.csv", "1,2")
+def test_a_path_that_was_only_looked_at_stays_visible_and_closed(project, look, rule, place):
+    """Only a path that is not near the program needs another provider for that."""
+    project.write(f"{place}/data/a.csv", "1,2")
+    look = look.replace("data", f"{place}/data")
     project.write(".py-sandboxes", rule)
     project.write("main.py", f"import os, pathlib\nprint({look})")
     assert project.pinfold("learn", "main.py").output == project.python("main.py").output
-    assert "os-sandbox=landlock    # main.py:2 looked at ./data" in (project / ".py-sandboxes").read_text()
+    line = f"os-sandbox=landlock    # main.py:2 looked at {project.root}/data"
+    assert (line in (project / ".py-sandboxes").read_text()) == (place == "..")
     assert project.pinfold("run", "main.py").output == project.python("main.py").output
-    assert project.pinfold("explain", "read", "data/a.csv").returncode == 1
+    assert project.pinfold("explain", "read", f"{place}/data/a.csv").returncode == 1
 
 
 def test_the_provider_stays_for_looks_that_a_view_satisfies_or_that_a_library_makes(project):
@@ -103,12 +106,24 @@ def test_the_provider_stays_for_looks_that_a_view_satisfies_or_that_a_library_ma
     assert rules(project) == ["expose-ro=./data/a.csv", "python-import=filecmp, os"]
 
 
-def test_a_chosen_provider_is_not_replaced(project):
-    project.write("marker")
-    project.write(".py-sandboxes", "os-sandbox=auto\npython-import=os\n")
-    result = project.pinfold("learn", "-c", "import os; os.stat('marker')")
-    assert "looked at ./marker, which may seem missing under os-sandbox=auto" in result.stderr
-    assert rules(project) == ["os-sandbox=auto", "python-import=os"]
+def test_what_a_child_program_only_looks_at_replays(project):
+    project.write("near")
+    project.write("../far/flag")
+    project.write("main.py", "import os, sys\nos.system(f'test -e {sys.argv[1]} && echo found')")
+    for path, needs_landlock in (("near", False), ("../far/flag", True)):
+        assert project.pinfold("learn", "main.py", path).output == "found"
+        assert ("os-sandbox=landlock" in rules(project)) == needs_landlock
+        assert project.pinfold("run", "main.py", path).output == "found"
+
+
+@pytest.mark.parametrize(("chosen", "path"), [("auto", "../marker"), ("unshare", "marker"), ("bwrap", "marker")])
+def test_a_chosen_provider_is_not_replaced(project, chosen, path):
+    project.write(path)
+    project.write(".py-sandboxes", f"os-sandbox={chosen}\npython-import=os\nexec=sh\n")
+    for code in (f"os.stat('{path}')", f"os.system('test -e {path}')"):
+        result = project.pinfold("learn", "-c", f"import os; {code}")
+        assert f"/marker, which may seem missing under os-sandbox={chosen}" in result.stderr
+    assert rules(project) == [f"os-sandbox={chosen}", "python-import=os", "exec=sh"]
 
 
 @pytest.mark.parametrize(
@@ -169,7 +184,7 @@ def test_pytest_replays(project, provider):
     )
     project.environment["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
     assert "1 passed" in project.pinfold("learn", f"--os-sandbox={provider}", "-m", "pytest", "-q").output
-    assert "expose-rw=." not in rules(project)
+    assert {"expose-rw=.", "expose-rw=${POLICY_DIR}"}.isdisjoint(rules(project))
     move(project)
     replay = project.pinfold("run", f"--os-sandbox={provider}", "-m", "pytest", "-q").output
     assert "1 passed" in replay and "warning" not in replay
@@ -200,3 +215,69 @@ def test_local_modules_are_granted_by_name(project, any_provider):
     for cache in list(project.root.rglob("__pycache__")):
         shutil.rmtree(cache)
     assert project.pinfold("run", f"--os-sandbox={any_provider}", "main.py").output == "1 2 3 4"
+
+
+def test_absolute_paths_replay_from_another_directory_after_a_move(project):
+    project.write("data/a.txt", "a")
+    project.write("beside.txt", "b")
+    project.write(
+        "main.py",
+        """
+        import pathlib, sys
+        text = open(sys.argv[1]).read() + pathlib.Path(__file__).with_name("beside.txt").read_text()
+        open("copy.txt", "w").write(text)
+        """,
+    )
+    assert project.pinfold("learn", project / "main.py", project / "data/a.txt").returncode == 0
+    move(project)
+    arguments = "--policy", project / ".py-sandboxes", project / "main.py", project / "data/a.txt"
+    assert project.pinfold("run", *arguments, cwd=project.home).output == ""
+    assert (project.home / "copy.txt").read_text() == "ab"
+
+
+def test_a_kubernetes_secret_replays_after_an_update(project, provider):
+    volume = project.root / "secrets"
+
+    def update(version, token):
+        old = (volume / "..data").resolve()
+        project.write(volume / version / "token", token)
+        (volume / "..data_tmp").symlink_to(version)
+        (volume / "..data_tmp").rename(volume / "..data")
+        shutil.rmtree(old) if old.name != "..data" else (volume / "token").symlink_to("..data/token")
+
+    update("..2030_01_02_03_04_05.123456789", "first")
+    project.write("main.py", f"import os\nprint(open(os.path.realpath('{volume}/token')).read())")
+    assert project.pinfold("learn", f"--os-sandbox={provider}", "main.py").output == "first"
+    assert f"expose-ro={volume}/token" in rules(project) and "2030" not in str(rules(project))
+    update("..2030_02_02_03_04_05.987654321", "second")
+    assert project.pinfold("run", f"--os-sandbox={provider}", "main.py").output == "second"
+
+
+@pytest.mark.parametrize(
+    ("name", "end", "rule"),
+    [("shop-1.0", "shutil.rmtree(name)", "./shop-1.0"), ("stage-4711", "os.rename(name, 'site')", ".")],
+)
+def test_a_staging_directory_replays(project, name, end, rule):
+    code = f"import os, shutil\nname = {name!r}\nos.mkdir(name)\nopen(name + '/a', 'w')\nprint(os.listdir(name))\n{end}"
+    project.write("main.py", code + "\nos.system('mkdir -p made-by-a-child')")
+    assert project.pinfold("learn", "main.py").output == "['a']"
+    assert f"expose-rw={rule}" in rules(project)
+    shutil.rmtree(project / "site", ignore_errors=True)
+    project.write("main.py", code.replace("4711", "4712"))
+    assert project.pinfold("run", "main.py").output == "['a']"
+
+
+def test_a_cache_that_the_first_run_filled_can_be_read_by_the_next(project):
+    code = """
+        import os, pickle
+        try:
+            print(pickle.load(open("__pycache__/main.answer", "rb")))
+        except FileNotFoundError:
+            os.makedirs("__pycache__", exist_ok=True)
+            pickle.dump(42, open("__pycache__/main.answer", "wb"))
+    """
+    project.write("main.py", code)
+    assert project.pinfold("learn", "main.py").output == ""
+    assert project.pinfold("run", "main.py").output == "42"
+    shutil.rmtree(project / "__pycache__")
+    assert [project.pinfold("run", "main.py").output for _ in range(2)] == ["", "42"]

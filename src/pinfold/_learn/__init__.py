@@ -1,6 +1,8 @@
-"""Observers of a run, in the supervisor's process: the learner and the audit log."""
+"""Observers of a run, in the supervisor's process. They are fed events, and decide nothing about the sandbox.
 
-from pinfold._learn.audit import AuditLog
-from pinfold._learn.learner import Learner
+    summary.Summary     every run of the command line: what a failed run was refused
+    audit.AuditLog      one line for each refusal
+    learner.Learner     `observations` gathers the accesses, `needs` turns them into rules, `render` into text
 
-__all__ = ["AuditLog", "Learner"]
+Every run may load the first, so nothing is imported here.
+"""

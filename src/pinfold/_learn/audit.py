@@ -2,14 +2,13 @@
 
 import json
 import os
-import re
 import sys
 import time
 
 from pinfold._errors import SandBoxError, printable
 from pinfold._events import Event
-from pinfold._policy import Policy, quote
-from pinfold._policy.review.risks import is_secret_variable
+from pinfold._learn.redaction import Redactor
+from pinfold._policy import Policy
 
 # What one run may add. Past half of it repeats are left out, so that a loop cannot bury a different denial.
 MAX_BYTES = 8 * 1024 * 1024
@@ -21,16 +20,14 @@ class AuditLog:
         self._path = path = os.fspath(path)
         if os.path.realpath(path) in map(os.path.realpath, policy.sources):
             raise SandBoxError(f"the audit log {path!r} is a policy file; choose another name")
-        # An earlier run may have left a link in a writable folder, to make us append to another file.
+        # An earlier run may have left a link in a writable directory, to make us append to another file.
         no_link = 0 if path.startswith("/dev/") else os.O_NOFOLLOW
         try:
             self._descriptor = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT | no_link, 0o600)
         except OSError as error:
             cause = "it is a symbolic link" if no_link and os.path.islink(path) else error.strerror
             raise SandBoxError(f"cannot write the audit log {path!r}: {cause}") from None
-        self._secrets = _secrets(policy)
-        longest_first = sorted(self._secrets, key=len, reverse=True)
-        self._secret_pattern = re.compile("|".join(map(re.escape, longest_first)) or "(?!)", re.IGNORECASE)
+        self._without_secrets = Redactor(policy)
         self._size = 0
         self._dropped = 0
         self._seen: set[int] = set()
@@ -58,7 +55,7 @@ class AuditLog:
         os.close(self._descriptor)
 
     def _redact(self, text: str) -> str:
-        text = self._secret_pattern.sub(lambda found: self._secrets.get(found[0].lower(), "${...}"), text)
+        text = self._without_secrets(text)
         if len(text) > _MAX_FIELD:
             text = text[:_MAX_FIELD] + "..."
         return text.encode("utf-8", "backslashreplace").decode()  # Strict JSON readers refuse lone surrogates.
@@ -77,17 +74,3 @@ class AuditLog:
                     printable(f"pinfold: the audit log '{self._path}' is incomplete: {error.strerror}"), file=sys.stderr
                 )
             self._failed = True
-
-
-def _secrets(policy: Policy) -> dict[str, str]:
-    """The values to keep out of the log, in lower case and in each spelling, with the reference to show instead."""
-    found = {}
-    given = Policy(rules=policy.rules, directory=policy.directory).environment(os.environ)
-    for name, value in (*os.environ.items(), *given.items()):
-        # A secret may have any name. Paths and short words are left, or the log would be unreadable.
-        may_be_secret = name in given and len(value) >= 8 and not os.path.exists(value.partition(":")[0])
-        if may_be_secret or (is_secret_variable(name) and len(value) >= 4):
-            for spelling in (value, value.strip(), quote(value).strip('"'), printable(value), value.strip("/.")):
-                if len(spelling) >= 4:
-                    found[spelling.lower()] = f"${{{name}}}"
-    return found

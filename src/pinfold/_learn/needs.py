@@ -12,13 +12,13 @@ from pinfold._facts import programs
 from pinfold._facts.file_grants import Program, file_rules
 from pinfold._facts.links import home, resolve
 from pinfold._facts.local_modules import SUFFIXES
-from pinfold._learn import hidden, network_needs
+from pinfold._learn import hidden, network_needs, variable_needs
 from pinfold._learn.next_run import refusal
 from pinfold._learn.observations import Access, Observations
 from pinfold._learn.path_fields import PathFields
 from pinfold._learn.paths import PathChooser, refused_reads
 from pinfold._policy import Policy, Rule, portable_path, quote
-from pinfold._policy.capabilities import capabilities_of
+from pinfold._policy.capabilities import CAPABILITIES, capabilities_of
 from pinfold._policy.decisions import Rules
 from pinfold._policy.decisions.file_operations import Execute
 from pinfold._policy.decisions.files import is_within
@@ -57,7 +57,7 @@ class Needs:
         self._roots = [*(map(os.path.dirname, scripts) if scripts else [policy.directory]), *self._python_path]
         # Each step sees what the earlier ones allow: an import grants sources, and a program grants its calls.
         for step in (
-            *(self._imports, self._local_modules, self._programs, self._calls, self._files, self._cached_pickles),
+            *(self._imports, self._local_modules, self._programs, self._cached_pickles, self._calls, self._files),
             *(self._sockets, self._lookups, self._provider, self._variables, self._eval),
         ):
             step()
@@ -170,22 +170,30 @@ class Needs:
 
     def _provider(self) -> None:
         """A mount namespace hides what the program only looked at. A rule for such a path would let it be read too."""
-        if not (self._seen.made("look") and self._seen.has_kernel and capabilities_of(self.policy).has_namespaces):
+        # A provider that the command line names is the one that the user means to run with.
+        chosen = self._this_run.policy.rule_for("os-sandbox")
+        chosen = chosen if chosen and capabilities_of(self._this_run.policy).has_namespaces else None
+        chosen = chosen or self.policy.rule_for("os-sandbox")
+        if not self._seen.has_kernel or not CAPABILITIES[chosen.value if chosen else "auto"].has_namespaces:
             return
-        next_run = self._next_run()
-        next_run.shown = [grant.path for grant in next_run.files.grants if grant.access != "list"]
+        shows_nearby = chosen is None or chosen.value == "auto"
         looks = [
             printable(f"{access.who.partition(', through ')[0]} looked at {self._shown(path)}")
-            for path, access in hidden.by_mount_namespace(self._seen, next_run)
+            for path, access in hidden.by_mount_namespace(self._seen, self._next_run(), shows_nearby=shows_nearby)
             if not self._is_in_run_directory(path)
         ]
-        if written := self.policy.rule_for("os-sandbox"):
-            self.unmet += _first_few([f"{look}, which may seem missing under {written.text}" for look in looks])
+        if chosen:
+            self.unmet += _first_few([f"{look}, which may seem missing under {chosen.text}" for look in looks])
         elif looks:
             self._add("os-sandbox", "landlock", looks[0])
 
     def _variables(self) -> None:
-        wanted = {name: access.who for name, access in self._seen.made("env").items()}
+        wanted = dict(reversed(list(variable_needs.read_by_name(self._seen))))
+        for name, program, looks_secret in variable_needs.named_in_programs(self._seen):
+            if not looks_secret:
+                wanted.setdefault(name, printable(f"{program} mentions it"))
+            elif name not in wanted and (denial := self.policy.deny_env(name)) and denial.suggestion:
+                self.unmet.append(f"{program} may read {name}, which looks secret; if it must, add {denial.suggestion}")
         # Native code reads HOME unseen; without it the next run would look in a private home.
         for rule, who in self.lines:
             if rule.key.startswith("expose-") and rule.text.partition("=")[2].lstrip('"').startswith("~/"):

@@ -86,7 +86,8 @@ class PathChooser:
     def _written(self) -> Paths:
         found = {}
         for path, access in self._seen.made("write").items():
-            is_for_bytecode = is_bytecode_cache(path) and set(access.details) != {""}
+            # numba tries out `__pycache__` with a file that has no name, even when it has nothing to add.
+            is_for_bytecode = is_bytecode_cache(path) and not (os.path.isdir(path) and "" in access.details)
             if not self._may_be_granted(path) or is_for_bytecode:
                 continue
             # Without the kernel's word, a path whose directory does not exist was a failed attempt.

@@ -7,6 +7,7 @@ sandbox, where it can be seen whether the host has the variable or the file at a
 
 import os
 
+from pinfold._facts import programs
 from pinfold._facts.links import home
 
 TYPE_CHECKING = False
@@ -36,16 +37,16 @@ _HABITS = {
 def is_harmless(event: "Event") -> bool:
     """Whether a refusal is one that a healthy run meets. What a `DENY`, `ignore` or `unenv` rule stopped never is."""
     denial, target = event.denial, event.target
-    if denial is None or (denial.rule and denial.action != "write"):
+    if denial is None or denial.rule:
         return False
     if denial.action == "env":
         return target not in os.environ
     if denial.action == "write":  # numba tries the directory of an installed module first, and then the user's cache.
         return "/__pycache__" in target and not target.endswith(".pyc") and denial.reason.endswith("installed packages")
-    # In a mount namespace the Python layer cannot tell that a file is missing on the host too.
-    is_from_library = event.layer == "python" and _library_of(event.who)
-    if denial.action == "read" and is_from_library and target.startswith("/") and not os.path.lexists(target):
-        return True
+    # In a mount namespace the Python layer cannot tell that the host lacks a file too.
+    if event.layer == "python" and denial.action in ("read", "exec"):
+        if not any(map(os.path.lexists, programs.find(target) if denial.action == "exec" else [target])):
+            return True
     return is_routine(denial.action, target, event.who)
 
 

@@ -6,7 +6,11 @@ bounded number are kept.
 """
 
 from pinfold._errors import Denial, printable
-from pinfold._events import Event, remedy_of
+from pinfold._events import Event, remedy_of, stream_of
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from pinfold._policy import Policy
 
 MAX_LISTED = 5
 _MAX_KEPT = 200
@@ -15,17 +19,18 @@ _HOW_TO_SEE = "run it again with --audit-log /dev/stderr"
 
 
 class Summary:
-    def __init__(self) -> None:
+    def __init__(self, policy: "Policy") -> None:
+        self._policy = policy
         self._refusals: dict[str, Event] = {}  # By remedy, in the order of their last occurrence.
         self._has_dropped = False
-        self._shown: dict[tuple[str, str], None] = {}  # Each remedy with the stream that it went to.
-        self._has_foreign_code = False
+        self._shown: set[str] = set()
+        self._has_foreign_code = not policy.python_layer  # Which is what reports native code.
 
     def observe(self, event: Event) -> None:
         if event.denial is None:
             self._has_foreign_code |= event.action in ("native", "exec")
-            if event.action == "shown" and len(self._shown) < _MAX_KEPT:
-                self._shown[event.target, event.detail] = None
+            if event.action == "shown" and len(self._shown) < _MAX_KEPT and self._reaches_the_user(event.detail):
+                self._shown.add(event.target)
         elif event.denial.action != "limit":  # The supervisor names those by itself.
             remedy = remedy_of(event.denial)
             self._refusals[remedy] = self._refusals.pop(remedy, event)
@@ -33,22 +38,33 @@ class Summary:
                 del self._refusals[next(iter(self._refusals))]
                 self._has_dropped = True
 
-    def lines(self, stream: str, *, saw_every_open: bool, saw_python_layer: bool) -> list[str]:
-        """`stream` is the program's standard error, as `stream_of` gives it."""
-        unshown = [event for remedy, event in self._refusals.items() if (remedy, stream) not in self._shown]
-        lines = ["the run failed, and the policy had refused this:"] if unshown else []
-        # The last ones are the likeliest cause.
-        for event in unshown[-MAX_LISTED:]:
-            assert event.denial
-            first, *advice = str(Denial(*map(_cut, event.denial.to_data()))).split("\n")
-            lines += [f"  {first}" + f" ({printable(_cut(event.who))})" * bool(event.who), *(f"  {a}" for a in advice)]
-        if len(unshown) > MAX_LISTED:
-            count = f"{'over ' * self._has_dropped}{len(unshown) - MAX_LISTED}"
-            lines.append(f"  and {count} more before that; to see them all, {_HOW_TO_SEE}")
+    def lines(self, *, may_have_missed: bool) -> list[str]:
+        """`may_have_missed` says that the kernel decided some opens alone, so that nobody saw it refuse them."""
+        unshown = [event for remedy, event in self._refusals.items() if remedy not in self._shown]
+        lines = self._list(unshown) if unshown else []
         is_explained = len(unshown) < len(self._refusals)
-        if not saw_every_open and (self._has_foreign_code or not saw_python_layer) and not is_explained:
-            lines.append(f"the kernel may have refused files to native code or a child; to see which, {_HOW_TO_SEE}")
-        return [line if line.startswith(" ") else f"pinfold: {line}" for line in lines]
+        if may_have_missed and self._has_foreign_code and not is_explained:
+            lines.append(f"pinfold: native code or a child may have been refused a file; to find out, {_HOW_TO_SEE}")
+        return lines
+
+    def _reaches_the_user(self, stream: str) -> bool:
+        """Not so a child's traceback that its parent captured. Under limit-output we carry the stream ourselves."""
+        return stream == stream_of(2) or self._policy.rule_for("limit-output") is not None
+
+    def _list(self, events: list[Event]) -> list[str]:
+        from pinfold._learn.redaction import Redactor
+
+        without_secrets = Redactor(self._policy)
+        lines = ["pinfold: before it failed, the run was refused this:"]
+        for event in events[-MAX_LISTED:]:  # The last ones are the likeliest cause.
+            assert event.denial
+            who, *fields = (_cut(without_secrets(field)) for field in (event.who, *event.denial.to_data()))
+            first, *advice = str(Denial(*fields)).split("\n")
+            lines += [f"  {line}" for line in (first + f" ({printable(who)})" * bool(who), *advice)]
+        if len(events) > MAX_LISTED:
+            count = f"{'over ' * self._has_dropped}{len(events) - MAX_LISTED}"
+            lines.append(f"  and {count} more before that; to see them all, {_HOW_TO_SEE}")
+        return lines
 
 
 def _cut(text: str) -> str:

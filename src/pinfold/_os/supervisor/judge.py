@@ -40,10 +40,14 @@ class Judge:
 
     def record_success(self, call: "TrappedCall", action: str, target: str, detail: str = "", given: str = "") -> None:
         """`given` is the path as the program wrote it, unless that was relative to a descriptor."""
-        if (self.rules.policy.learning or action == "exec") and not _is_bytecode_write(action, target):
+        if self.rules.policy.learning or action == "exec":
             self._records.add(call.thread, action, target, detail, None, given)
 
 
 def _is_bytecode_write(action: str, target: str) -> bool:
     """Python tries to cache bytecode beside every module, and does without."""
-    return action == "write" and "/__pycache__/" in target + "/"
+    if action != "write" or "/__pycache__" not in target:
+        return False
+    from pinfold._facts.local_modules import is_bytecode_cache
+
+    return is_bytecode_cache(target)

@@ -30,7 +30,7 @@ class StatProbes:
         self._nearby = nearby
         self._installed = installed_prefixes(judge.rules.files)
         self._import_roots = {resolve(root or ".") for root in roots}
-        self._reported: set[tuple[str, str]] = set()
+        self._reported: set[tuple[str, str, bool]] = set()
 
     def handle(self, call: TrappedCall) -> None:
         try:
@@ -48,15 +48,12 @@ class StatProbes:
         keeps_last_link = call.name == "lstat" or bool(position and call.arguments[position] & AT_SYMLINK_NOFOLLOW)
         found = self._paths.resolve(call, directory, text, not keeps_last_link)
         path, detail = found.path, "chdir" if call.name == "chdir" else ""
-        if (
-            (path, detail) in self._reported
-            or path in self._import_roots
-            or is_within(path, "/proc")
-            or not os.path.lexists(path)
-        ):
+        look = path, detail, text.startswith("/")
+        is_search_for_modules = path in self._import_roots and not detail
+        if look in self._reported or is_search_for_modules or is_within(path, "/proc") or not os.path.lexists(path):
             return
         if len(self._reported) < _MAX_REMEMBERED:
-            self._reported.add((path, detail))
+            self._reported.add(look)
         answer = self._judge.rules.settle(Stat(path), about_files)
         if not isinstance(answer, Deny):
             self._judge.record_success(call, "look", path, detail, found.given)
