@@ -141,7 +141,7 @@ def test_ordinary_rules_give_no_warning(folder):
     (folder / "My Documents").mkdir()
     text = r"""
         ignore=.env, .env.*, *.pem, **/keys/**, [ab].txt, ~$*.docx, *~, .#*, Outer$Inner.class, *:Zone.Identifier, C#
-        ignore="My Secrets", '$RECYCLE.BIN', "\$HOME", ~/.ssh, ${UNSET:-a b}/x, ${HOME}/.aws   # a comment
+        ignore="My Secrets", '$RECYCLE.BIN', "\$HOME", "\${HOME}", ~/.ssh, ${UNSET:-a b}/x, ${HOME}/.aws   # a comment
         expose-rw=.
         expose-rw=./new output
         expose-ro=./My Documents

@@ -9,6 +9,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
 
+_PORTABLE = ("init", "check", "explain", "diff")
 _CANNOT_START = 125
 _READER_GONE = 141  # What a shell reports of a program that SIGPIPE ended.
 # Each command: the module with its `main(arguments)`, and its line in the help.
@@ -40,9 +41,12 @@ def _quietly(command: "Callable[[], int]") -> int:
         finally:
             if sys.stdout:  # None if it was closed before the start.
                 sys.stdout.flush()
-    except BrokenPipeError:
+    except OSError as error:
+        import errno
         import os
 
+        if error.errno != errno.EPIPE and (sys.platform, error.errno, error.filename) != ("win32", errno.EINVAL, None):
+            raise
         for descriptor in (1, 2):  # Python flushes both once more as it ends.
             os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
         return _READER_GONE
@@ -63,6 +67,10 @@ def _command(command: str = "", *rest: str) -> int:
 
 def _dispatch(module: str, arguments: list[str], options: dict[str, bool]) -> int:
     try:
+        if sys.platform == "win32" and module not in _PORTABLE:
+            raise SandBoxError(
+                f"nothing can be confined on Windows; use WSL 2. These commands work here: {', '.join(_PORTABLE)}"
+            )
         status: int = __import__(f"pinfold._cli.{module}", fromlist=["main"]).main(arguments, **options)
     except SandBoxError as error:
         print(f"pinfold: {error}", file=sys.stderr)

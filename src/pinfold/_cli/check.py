@@ -122,7 +122,7 @@ def _in_words(rule: Rule, policy: Policy) -> str:
         "python-import": "import",
         "exec": "start",
     }[rule.key]
-    is_path = rule.key != "ignore" and rule.value.startswith("/")
+    is_path = rule.key != "ignore" and "/" in rule.value
     return f"{verb} {portable_path(rule.value, policy.directory, home()) if is_path else rule.value}"
 
 

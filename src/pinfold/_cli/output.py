@@ -1,6 +1,7 @@
 """What the review commands share: their options, and how they print."""
 
 import argparse
+import io
 import json
 import sys
 from collections.abc import Callable, Sequence
@@ -19,6 +20,8 @@ def argument_parser(command: str, description: str | None) -> argparse.ArgumentP
 
 def carry_out(command: Callable[[argparse.Namespace], int], options: argparse.Namespace) -> int:
     """With --json, a bad policy is answered in JSON too."""
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A path may have characters that the locale's encoding lacks.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         return command(options)
     except ConfigSyntaxError as error:

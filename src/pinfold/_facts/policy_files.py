@@ -5,7 +5,7 @@ import sys
 
 from pinfold._errors import ConfigSyntaxError
 from pinfold._facts import system_paths
-from pinfold._facts.links import resolve
+from pinfold._facts.links import home, resolve
 from pinfold._policy.language.parser import MAX_SIZE, Parser, PolicyData
 from pinfold._policy.language.values import absolute
 from pinfold._policy.review.doubts import Doubt, doubts
@@ -13,7 +13,7 @@ from pinfold._policy.rule import DEFAULT_FILE, Rule, as_literal, split_pattern
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Sequence
+    from collections.abc import Mapping, Sequence
 
     from pinfold._policy.policy import Policy
 
@@ -36,11 +36,11 @@ def read_file(path: str | None, overrides: "Sequence[str]", missing_ok: bool) ->
 
 
 def extend(base: PolicyData, overrides: "Sequence[str]") -> PolicyData:
-    return _with_link_targets(Parser(base, os.environ, _read).finish(overrides))
+    return _with_link_targets(Parser(base, _variables(), _read).finish(overrides))
 
 
 def parser_in(directory: str) -> Parser:
-    return Parser(((), directory, (), False), os.environ, _read)
+    return Parser(((), directory, (), False), _variables(), _read)
 
 
 def doubts_about(policy: "Policy") -> list[Doubt]:
@@ -62,9 +62,13 @@ def _with_link_targets(data: PolicyData) -> PolicyData:
     return (*rules, *(twin for value, twin in twins.items() if value not in ignores)), directory, sources, learning
 
 
+def _variables() -> "Mapping[str, str]":
+    return {**os.environ, "HOME": home()} if os.name == "nt" else os.environ  # Windows has no HOME for `~`.
+
+
 def _working_directory() -> str:
     try:
-        return os.getcwd()
+        return absolute(os.getcwd(), "/")
     except OSError as error:
         raise ConfigSyntaxError(f"cannot find the working directory: {error.strerror}") from None
 

@@ -142,12 +142,14 @@ class Parser:
         field = Scanner(value, folder).fields()[0]
         if depth >= _MAX_INCLUDE_DEPTH:
             raise Mistake(f"includes are nested more than {_MAX_INCLUDE_DEPTH} deep")
-        name = values.expanded(field, self._variables)
+        name = values.with_slashes(values.expanded(field, self._variables))
         if "/" not in name and folder != self._directory:
-            name = os.path.join(folder, name)
+            name = f"{folder.rstrip('/')}/{name}"
         self.add_file(name, missing_ok=True, included_at=origin, depth=depth + 1)
         if values.absolute(name, self._directory) in self._missing:
             message = spelling.misread_path(field[0])[0]
+            if not name.isprintable():
+                message = "a backslash in double quotes starts an escape; write '/'"
             if not message and ("*" in name or "," in name):
                 message = "include takes one file a line, and no wildcard"
             if message:

@@ -17,8 +17,8 @@ def with_braces(written: str) -> str:
         return written
     result, at = "", 0
     while at < len(written):
-        if written.startswith(("\\$", "${"), at):
-            result, at = result + written[at : at + 2], at + 2
+        if skipped := next((mark for mark in ("\\${", "\\$", "${") if written.startswith(mark, at)), ""):
+            result, at = result + skipped, at + len(skipped)
             continue
         name, end = _variable_at(written, at)
         result, at = (f"{result}${{{name}}}", end) if name else (result + written[at], at + 1)

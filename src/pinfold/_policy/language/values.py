@@ -22,7 +22,15 @@ _NEVER = ("false", "no", "off", "none", "never", "deny", "disable", "disabled", 
 
 
 def absolute(path: str, directory: str) -> str:
-    return "/" + os.path.normpath(os.path.join(directory, path)).lstrip("/")
+    if os.name != "nt":
+        return "/" + os.path.normpath(os.path.join(directory, path)).lstrip("/")
+    whole = path if path.startswith("/") else os.path.join(directory + "/", path)
+    whole = with_slashes(os.path.normpath(whole)).rstrip("/") or "/"
+    return whole[0].upper() + whole[1:]  # The drive's letter.
+
+
+def with_slashes(path: str) -> str:
+    return path.replace("\\", "/") if os.name == "nt" else path
 
 
 def expanded(field: Field, variables: "Mapping[str, str]") -> str:
@@ -76,7 +84,7 @@ def number_of(text: str, key: str, kind: Kind) -> int | float:
 
 def ignore_pattern(text: str, written: str) -> str:
     """Forms that could never match are errors: a silent miss would leave the file readable."""
-    pattern = text.rstrip("/")
+    pattern = with_slashes(text).rstrip("/")
     if pattern in ("", ".") or ".." in pattern.split("/"):
         raise Mistake(f"ignore takes a name, or a pattern below an exposed path, not '{text}'")
     if text.startswith("!") and not written.startswith(("${", '"${')):

@@ -12,13 +12,14 @@ from pinfold._policy.rule import Rule, matches, split_pattern
 
 _SYSTEM_FOLDERS = """/ /boot /dev /etc /home /media /mnt /opt /proc /root /run /srv /sys /tmp /usr /usr/local /var
     /var/lib /var/log /var/run /var/tmp""".split()
-_FACTS_IN_PROC = ("/proc/filesystems", "/proc/uptime", "/proc/version")
+_FACTS_IN_PROC = """/proc/cgroups /proc/filesystems /proc/sys/kernel/ngroups_max /proc/sys/kernel/osrelease /proc/uptime
+    /proc/version""".split()
 _HOME_FOLDERS = (".cache", ".config", ".local", ".local/share", ".local/state")
 _SECRET_FILES = """.env .env.* .ssh .aws .azure .gnupg .kube .docker .netrc .pgpass .pypirc .npmrc .git-credentials
     gcloud credentials credentials.* secrets secrets.* id_rsa id_ecdsa id_ed25519 shadow *.pem *.key *.p12
     *.pfx""".split()
 _RUN_LATER = """.git .github .bashrc .bash_profile .profile .zshrc .envrc .gitconfig autostart crontab cron.* systemd
-    Makefile""".split()
+    Makefile __pycache__""".split()
 _SECRET_WORDS = ("SECRET", "TOKEN", "PASSWORD", "PASSWD", "CREDENTIAL", "KEY", "AUTH", "DATABASE_URL", "DSN")
 _CODE_VARIABLES = ("LD_PRELOAD", "LD_AUDIT", "LD_LIBRARY_PATH", "PYTHONHOME", "PYTHONSTARTUP")
 _INTERPRETERS = "sh bash dash zsh ksh fish busybox env xargs perl ruby node".split()
@@ -56,7 +57,7 @@ def looks_like_socket(path: str) -> bool:
 
 
 def is_secret_variable(name: str) -> bool:
-    return any(word in name.upper() for word in _SECRET_WORDS)
+    return any(word in name.upper().replace("AUTHOR_", "") for word in _SECRET_WORDS)
 
 
 def risk_of(rule: Rule, policy: Policy, home: str) -> str:
