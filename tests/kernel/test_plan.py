@@ -31,7 +31,11 @@ def kind_of(path):
 
 def place(text, protected=()):
     policy = Policy.parse(text)
-    rules = [(rule, access) for key, access in (("expose-ro", "read"), ("expose-rw", "write")) for rule in policy.rules_for(key)]
+    rules = [
+        (rule, access)
+        for key, access in (("expose-ro", "read"), ("expose-rw", "write"))
+        for rule in policy.rules_for(key)
+    ]
     grants = [*ALWAYS, *(Grant(rule.value, access, kind_of(rule.value), rule=rule) for rule, access in rules)]
     return policy, FileRules(grants, policy.rules_for("ignore"), dict.fromkeys(protected, "a policy"), {}, "/app")
 
@@ -134,7 +138,9 @@ def test_opens_are_trapped_only_where_the_supervisor_can_add_something():
         return verdict(plan_for(text), "openat", 0, 0, os.O_RDONLY)
 
     assert {reading(text) for text in ("", "expose-ro=/app", "expose-rw=/app/out")} == {"runs"}
-    assert {reading(text) for text in ("expose-ro=/data", "expose-ro=/app\nignore=x", "expose-rw=/app/a.txt")} == {"trapped"}
+    assert {reading(text) for text in ("expose-ro=/data", "expose-ro=/app\nignore=x", "expose-rw=/app/a.txt")} == {
+        "trapped"
+    }
 
 
 def test_stat_is_trapped_only_to_tell_a_log_what_was_hidden():

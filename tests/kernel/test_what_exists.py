@@ -95,7 +95,7 @@ def test_a_replaced_writable_directory_that_cannot_be_followed_is_reported(one_b
 
 
 def test_removing_and_renaming_that_are_not_trapped_stay_inside_the_policy(one_box):
-    """This policy leaves them to Landlock alone. The calls go through libc, past the Python layer."""
+    """Landlock alone decides them here. The calls go through libc, past the Python layer."""
     require("unshare")
     for name in ("kept.txt", "data/read-only.txt"):
         one_box.write(name, "kept")
@@ -107,8 +107,8 @@ def test_removing_and_renaming_that_are_not_trapped_stay_inside_the_policy(one_b
         for path in (b"kept.txt", b"data/read-only.txt", temporary + b"/../session", temporary + b"/../reports"):
             print(libc.unlink(path), libc.rename(path, temporary + b"/x"), libc.link(path, temporary + b"/x"),
                   libc.rename(temporary + b"/own", path))
-        print(libc.link(temporary + b"/own", temporary + b"/sub/a"), libc.rename(temporary + b"/sub", temporary + b"/b"),
-              libc.unlink(temporary + b"/own"))
+        print(libc.link(temporary + b"/own", temporary + b"/sub/a"),
+              libc.rename(temporary + b"/sub", temporary + b"/b"), libc.unlink(temporary + b"/own"))
     """
     one_box.prepare(code, "python-import=ctypes, os\npython-api=ALLOW:native\nexpose-ro=./data")
     assert one_box.pinfold("run", "main.py").output.splitlines() == [*["-1 -1 -1 -1"] * 4, "0 0 0"]

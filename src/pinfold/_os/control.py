@@ -1,7 +1,8 @@
 """The control socket between an application and its sandbox's supervisor.
 
 Both ends are outside the sandbox, so it may carry marshalled data. The application sends one request, then orders of
-one byte. The supervisor sends STARTED, DONE after each order but the last, and ENDED with the outcome.
+one byte. The supervisor sends STARTED, DONE after each order but the last, DENIED for each call that it
+refuses, and ENDED with the outcome.
 """
 
 import os
@@ -18,8 +19,8 @@ if TYPE_CHECKING:
 
 WORKER_MODULE = "pinfold._workers.guest.main"
 CHANNEL = 3  # The descriptor on which the program serves the application.
-SWEEP, RESTART_CPU_COUNT, CLOSE = b"s", b"r", b"c"
-STARTED, DONE, ENDED = "started", "done", "ended"
+SWEEP, RESTART_CPU_COUNT, COUNT_PROCESSES, CLOSE = b"s", b"r", b"n", b"c"
+STARTED, DONE, DENIED, ENDED = "started", "done", "denied", "ended"
 
 
 class Application:
@@ -44,7 +45,8 @@ def request(
     import_roots: "Sequence[str]" = (),
     environment: "Mapping[str, str] | None" = None,
     learn_file: str | None = None,
+    working_directory: str | None = None,
 ) -> bytes:
     """What `for_application.serve` reads."""
     target = arguments, list(modules), list(import_roots)
-    return frame((os.getpid(), policy.to_data(), target, dict(environment or {}), learn_file))
+    return frame((os.getpid(), policy.to_data(), target, dict(environment or {}), learn_file, working_directory))

@@ -18,7 +18,9 @@ def serve(control: int, channel: int) -> "NoReturn":
     request = read_frame(control)
     if request is None:
         os._exit(0)
-    pid, policy, (arguments, modules, import_roots), environment, learn_file = request
+    pid, policy, (arguments, modules, import_roots), environment, learn_file, working_directory = request
+    if working_directory:
+        os.chdir(working_directory)
 
     def make_job() -> Job:
         from pinfold._facts.python_installation import this_python

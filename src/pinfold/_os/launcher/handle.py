@@ -17,6 +17,7 @@ from pinfold._policy import Policy
 from pinfold._policy.capabilities import capabilities_of
 
 _SECONDS_TO_OBEY = 10
+_MAX_DENIALS = 100
 
 
 class Sandbox:
@@ -33,6 +34,7 @@ class Sandbox:
         environment: Mapping[str, str] | None = None,
         host_environment: Mapping[str, str] | None = None,
         learn_file: str | None = None,
+        working_directory: str | None = None,
         stdout: int | None = None,
         stderr: int | None = None,
     ) -> None:
@@ -46,6 +48,8 @@ class Sandbox:
         self._lock = threading.Lock()
         self._is_started = False
         self._failure = ""
+        self._answer = 0
+        self._denials: dict[Denial, None] = {}
         self._outcome: Outcome | None = None
         request = control.request(
             policy,
@@ -54,6 +58,7 @@ class Sandbox:
             import_roots=[os.fspath(root) for root in import_roots],
             environment=environment,
             learn_file=learn_file and os.path.abspath(learn_file),
+            working_directory=working_directory,
         )
         self.channel, far_channel = _blocking_pair()
         with far_channel:
@@ -84,6 +89,19 @@ class Sandbox:
     def restart_cpu_count(self) -> None:
         self._order(control.RESTART_CPU_COUNT)
 
+    def count_processes(self) -> int:
+        """The living ones besides the first; a larger number if they keep changing."""
+        return self._order(control.COUNT_PROCESSES)
+
+    def take_denials(self) -> list[Denial]:
+        """What the supervisor has refused since the last time, limits included. Confined code chose the targets."""
+        with self._lock:
+            for _ in range(10 * _MAX_DENIALS):
+                if self._outcome is not None or not self._receive(0):
+                    break
+            denials, self._denials = self._denials, {}
+        return list(denials)
+
     def outcome(self, timeout: float | None = None) -> Outcome | None:
         """How the sandbox ended, or None if it still runs after `timeout` seconds."""
         deadline = None if timeout is None else time.monotonic() + timeout
@@ -91,7 +109,7 @@ class Sandbox:
             # In short turns, so that another thread can close the sandbox meanwhile.
             wait = 0.05 if deadline is None else min(max(deadline - time.monotonic(), 0), 0.05)
             with self._lock:
-                if self._outcome is None and not self._receive(wait) and wait == 0:
+                if self._outcome is None and self._receive(wait) in ("", control.DENIED) and wait == 0:
                     break
         return self._outcome
 
@@ -111,14 +129,14 @@ class Sandbox:
             self._control.close()
         self.channel.close()
 
-    def _order(self, order: bytes) -> None:
+    def _order(self, order: bytes) -> int:
         with self._lock:
             if self._outcome is None:
                 self._send(order)
             while self._outcome is None:
                 kind = self._receive(_SECONDS_TO_OBEY)
                 if kind == control.DONE:
-                    return
+                    return self._answer
                 if not kind:
                     break
         raise SandBoxError("the sandbox has ended")
@@ -142,6 +160,10 @@ class Sandbox:
         kind, *details = message
         if kind == control.STARTED:
             self._is_started = True
+        elif kind == control.DONE:
+            self._answer = details[0]
+        elif kind == control.DENIED and len(self._denials) < _MAX_DENIALS:
+            self._denials[Denial(*details[0])] = None
         elif kind == control.ENDED:
             status, denial, self._failure = details
             self._outcome = Outcome(status, Denial(*denial) if denial else None)

@@ -2,16 +2,18 @@
 
 import _signal
 import os
+import select
 import sys
 import time
 
 from pinfold._os import run_directory
-from pinfold._os.control import CLOSE, DONE, ENDED, RESTART_CPU_COUNT, STARTED, SWEEP, Application
+from pinfold._os.control import CLOSE, COUNT_PROCESSES, DENIED, DONE, ENDED, RESTART_CPU_COUNT, STARTED, SWEEP, Application
 from pinfold._os.job import Outcome, frame
 from pinfold._os.linux import procfs
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from pinfold._errors import Denial
     from pinfold._os.supervisor.confined_tree import ConfinedTree
     from pinfold._os.supervisor.limits.enforcement import Limits
     from pinfold._os.supervisor.loop import Loop
@@ -44,6 +46,13 @@ class Orders:
         self._follow_application(application.pid)
         _send(self._control, (STARTED,))
 
+    def report(self, denial: "Denial") -> None:
+        """An application that is not reading must not stall us, so it gets only as many as its socket holds."""
+        poll = select.poll()
+        poll.register(self._control, select.POLLOUT)
+        if poll.poll(0):
+            _send(self._control, (DENIED, denial.to_data()))
+
     def _follow_application(self, pid: int) -> None:
         """The socket alone would not tell: a forked copy of the application keeps it open."""
         if sys.platform == "linux":
@@ -71,6 +80,9 @@ class Orders:
             order = os.read(self._control, 1)
         except ConnectionError:
             order = b""
+        if order == COUNT_PROCESSES:
+            _send(self._control, (DONE, self._count_others()))
+            return
         if order not in (SWEEP, RESTART_CPU_COUNT):
             self._loop.end(Outcome(0 if order == CLOSE else -_signal.SIGKILL))
             return
@@ -82,7 +94,7 @@ class Orders:
             run_directory.empty(self._run_directory + "/shm")
         if self._limits:
             self._limits.restart_cpu_count()
-        _send(self._control, (DONE,))
+        _send(self._control, (DONE, 0))
 
     def _kill_strays(self) -> bool:
         """False if some process keeps ahead of us. Then only the end of the whole sandbox is a clean slate."""
@@ -102,6 +114,12 @@ class Orders:
             before = others
             os.sched_yield()
         return False
+
+    def _count_others(self) -> int:
+        """The living processes besides the first. Too many rather than too few, if some come or go meanwhile."""
+        before = self._tree.members()
+        living = sum(pid != self._tree.program and not _is_dead(pid) for pid in before)
+        return living if set(self._tree.members()) <= set(before) else sys.maxsize
 
     def _is_alone(self) -> bool:
         return set(procfs.children(self._tree.parent)) <= {self._tree.program, *self._tree.rightless_launchers}

@@ -163,7 +163,7 @@ class _Supervisor:
         if self._application:
             from pinfold._os.supervisor.application import Orders
 
-            Orders(self._application, job.run_directory, loop, tree, self.limits)
+            self._records.on_kernel_denial = Orders(self._application, job.run_directory, loop, tree, self.limits).report
         if self.limits:
             self.limits.start(tree)
 
