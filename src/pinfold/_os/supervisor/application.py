@@ -7,7 +7,17 @@ import sys
 import time
 
 from pinfold._os import run_directory
-from pinfold._os.control import CLOSE, COUNT_PROCESSES, DENIED, DONE, ENDED, RESTART_CPU_COUNT, STARTED, SWEEP, Application
+from pinfold._os.control import (
+    CLOSE,
+    COUNT_PROCESSES,
+    DENIED,
+    DONE,
+    ENDED,
+    RESTART_CPU_COUNT,
+    STARTED,
+    SWEEP,
+    Application,
+)
 from pinfold._os.job import Outcome, frame
 from pinfold._os.linux import procfs
 

@@ -83,7 +83,7 @@ class _Supervisor:
         self._loop = Loop()
         self._umask = os.umask(0o077)
         os.umask(self._umask)
-        self._records = Records(job, self._policy, self._files, self._loop)
+        self._records = Records(job, self._policy, self._files, self._loop, is_served=application is not None)
         self.limits: Limits | None = None
         self._started: starting.Started | None = None
         self._child = 0  # Until it is reaped.
@@ -163,7 +163,9 @@ class _Supervisor:
         if self._application:
             from pinfold._os.supervisor.application import Orders
 
-            self._records.on_kernel_denial = Orders(self._application, job.run_directory, loop, tree, self.limits).report
+            self._records.on_kernel_denial = Orders(
+                self._application, job.run_directory, loop, tree, self.limits
+            ).report
         if self.limits:
             self.limits.start(tree)
 

@@ -153,6 +153,8 @@ class Opening:
         def record(action: str, detail: str = "") -> None:
             self._judge.record_success(call, action, path, detail, found.given)
 
+        if self._is_search_for_modules(path, flags):
+            return
         if not found.exists:
             if flags & os.O_CREAT and os.access(os.path.dirname(path), os.W_OK):
                 record("write", "create")
