@@ -6,7 +6,17 @@ listener on all addresses.
 
 from pinfold._errors import Denial
 from pinfold._policy import addresses
-from pinfold._policy.addresses import ALL_PORTS, GROUPS, PROTOCOLS, V6, Ranges, contains, normal_name, without
+from pinfold._policy.addresses import (
+    ALL_PORTS,
+    GROUPS,
+    METADATA_NAMES,
+    PROTOCOLS,
+    V6,
+    Ranges,
+    contains,
+    normal_name,
+    without,
+)
 from pinfold._policy.rule import Rule
 
 TYPE_CHECKING = False
@@ -97,6 +107,9 @@ class NetworkRules:
             for rule in named
             if not rule.ranges and (not rule.name.startswith("*.") or contains(addresses.PUBLIC, number))
         ]
+        if direction == "OUT" and addresses.is_metadata(number):
+            # Any other name will not do: whoever owns it could point it here.
+            granting = [rule for rule in granting if rule.ranges == ((number, number),) or rule.name in METADATA_NAMES]
         return [rule for rule in denying if not rule.allows], [rule for rule in granting if rule.allows]
 
     def deciding_rule(self, direction: str, protocol: str, number: int, port: int, names: list[str]) -> NetRule | None:
@@ -122,6 +135,9 @@ class NetworkRules:
             target = f"{known[0]}:{port} ({shown})"
         if rule:
             return rule.rule.refuse(action, target)
+        if direction == "OUT" and addresses.is_metadata(number):
+            reason = "it is a cloud's metadata service, which holds credentials and needs a rule that names it"
+            return Denial(action, target, reason, f"net=ALLOW|{protocol}|{shown}|{port}|OUT")
         reason = f"no net rule allows {protocol} {'to' if direction == 'OUT' else 'on'} this host and port"
         if any(
             rule.allows and rule.applies(direction, protocol, port) for name in known for rule in self.with_name(name)
