@@ -180,7 +180,7 @@ class Needs:
         looks = [
             printable(f"{access.who.partition(', through ')[0]} looked at {self._shown(path)}")
             for path, access in hidden.by_mount_namespace(self._seen, self._next_run(), shows_nearby=shows_nearby)
-            if not self._is_in_run_directory(path)
+            if not any(is_within(path, own) or is_within(own, path) for own in self._run_directories)
         ]
         if chosen:
             self.unmet += _first_few([f"{look}, which may seem missing under {chosen.text}" for look in looks])

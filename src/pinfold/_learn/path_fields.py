@@ -11,7 +11,7 @@ import re
 from collections.abc import Iterable
 
 from pinfold._facts.links import home, resolve
-from pinfold._learn.observations import Observations
+from pinfold._learn.observations import Access, Observations
 from pinfold._learn.paths import main_file_of
 from pinfold._policy import portable_path, quote
 from pinfold._policy.decisions.files import is_within, lineage
@@ -26,16 +26,19 @@ class PathFields:
         """`directory` is the one in which the run started."""
         self._directory = directory
         self._policy_directory = os.path.dirname(policy_file)
-        # These three also cover the directories above each path, since a rule may name one of those.
+        # These four also cover the directories above each path, since a rule may name one of those.
         self._named_relatively: set[str] = set()
+        self._named_relatively_by_python: set[str] = set()
         self._named_absolutely: set[str] = set()
         self._names_with_links: dict[str, str] = {}
+        # After a `chdir` to an absolute path, relative names no longer depend on where the run started.
         self._entered_absolutely: set[str] = set()
+        self._has_python_left_the_start = False
         self._links_in_project = _links_out_of(directory)
         for action in ("read", "list", "write", "socket", "exec", "look"):
             for path, access in seen.attempted(action).items():
                 for given in access.spellings:
-                    self._note(path, given, is_chdir="chdir" in access.details)
+                    self._note(path, given, access)
 
     def field(self, path: str, writable: Iterable[str] = ()) -> str:
         """A link below one of the `writable` paths is not named: that would make it read-only for the program."""
@@ -46,14 +49,17 @@ class PathFields:
             return portable_path(name, self._directory, home())
         return self._from_any_directory(name)
 
-    def _note(self, path: str, given: str, *, is_chdir: bool) -> None:
+    def _note(self, path: str, given: str, access: Access) -> None:
         name = os.path.normpath(os.path.join(self._directory, given))
         if name != path and resolve(name) != path:
             return  # It was relative to another directory, or its link has changed since.
         is_absolute = given.startswith("/")
         (self._named_absolutely if is_absolute else self._named_relatively).update(lineage(path))
-        if is_absolute and is_chdir:
+        if is_absolute and "chdir" in access.details:
             self._entered_absolutely.add(path)
+            self._has_python_left_the_start |= "chdir" in access.python_details and path == self._directory
+        if not is_absolute and access.python_details:
+            self._named_relatively_by_python.update(lineage(path))
         if name.startswith(("/proc/", "/dev/")):
             return  # These links differ for each process.
         for above, its_name in zip(lineage(path), lineage(name), strict=False):
@@ -72,10 +78,13 @@ class PathFields:
 
     def _stays_in_place(self, path: str) -> bool:
         """Whether the program would use this very path if it were started in another directory."""
-        if self._directory in self._entered_absolutely:
+        if self._has_python_left_the_start:
             return True
+        # A child's `chdir` says nothing about the names that its parent uses.
+        has_child_left = self._directory in self._entered_absolutely
+        relative = self._named_relatively_by_python if has_child_left else self._named_relatively
         # SQLite makes the name of a database absolute, and derives that of the journal from it.
-        if not self._named_relatively.isdisjoint((path, main_file_of(path))):
+        if not relative.isdisjoint((path, main_file_of(path))):
             return False
         return path in self._named_absolutely or not self._entered_absolutely.isdisjoint(lineage(path))
 

@@ -24,7 +24,7 @@ _KERNEL_FACTS = (
 ).split()
 # What would be worth an alert from anyone else: each library or program, and its (action, path or program's name).
 _HABITS = {
-    # It describes the system in its User-Agent header, and as root it asks who owns the home directory.
+    # It describes the system in its User-Agent header, and as root it asks who owns the home or what is above it.
     "pip": {("read", "/etc"), ("read", "~"), ("exec", "lsb_release"), ("exec", "uname"), ("exec", "rustc")},
     "distro": {("read", "/etc"), ("exec", "lsb_release"), ("exec", "uname")},
     # These count the physical cores, and make do with the logical ones.
@@ -56,7 +56,8 @@ def is_routine(action: str, path: str, who: str) -> bool:
         return name.startswith(_GROUP_LIMITS)
     if action == "read" and path in _KERNEL_FACTS:
         return True
-    return (action, name if action == "exec" else "~" if path == home() else path) in _HABITS.get(_library_of(who), ())
+    leads_home = home() and (home() + "/").startswith(path.rstrip("/") + "/")
+    return (action, name if action == "exec" else "~" if leads_home else path) in _HABITS.get(_library_of(who), ())
 
 
 def _library_of(who: str) -> str:
