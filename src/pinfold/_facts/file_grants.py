@@ -1,22 +1,22 @@
 """Builds the `FileRules` of one run: the policy's own paths, what is always granted, and what is protected."""
 
 import os
-import stat
 import sys
 
 from pinfold._facts import system_paths
-from pinfold._facts.links import follow, home, own_link
+from pinfold._facts.grant_list import GrantList
+from pinfold._facts.links import home
 from pinfold._facts.python_installation import PythonInstallation, this_python
-from pinfold._policy.decisions.files import ANY_RUN_FOLDER, FileRules, Grant, is_within, lineage
+from pinfold._policy.decisions.files import ANY_RUN_FOLDER, FileRules, Grant, is_within
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Sequence
+    from collections.abc import Callable, Sequence
 
-    from pinfold._policy import Policy, Rule
+    from pinfold._policy import Policy
 
 PACKAGE = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
-_KINDS = {stat.S_IFDIR: "directory", stat.S_IFREG: "file"}
+_OF_THE_TARGET = ("the command", "the interpreter", "the standard library", "installed packages")
 
 
 class Program:
@@ -30,12 +30,18 @@ class Program:
         *,
         homes: "Sequence[str]" = (),
         python: PythonInstallation | None = None,
+        add_target: "Callable[[GrantList, set[str]], list[str]] | None" = None,
+        like: FileRules | None = None,
     ) -> None:
         self.sources = sources  # Files, such as the script.
         self.modules = modules  # Local modules, such as that of `-m`.
         self.import_roots = import_roots
         self.homes = homes  # Where `python-sb` looks for a policy.
-        self.python = python or this_python()
+        self.python = python or this_python()  # What `exec=python` means.
+        # For a target other than our own Python: grants what it needs, given the top-level modules that may be
+        # imported, and returns the directories of its editable installs.
+        self.add_target = add_target
+        self.like = like  # The rules of another run of the same target, from which its needs are taken over.
 
 
 def file_rules(policy: "Policy", program: Program | None = None) -> FileRules:
@@ -45,15 +51,24 @@ def file_rules(policy: "Policy", program: Program | None = None) -> FileRules:
 
 def place(policy: "Policy", program: Program, run_directory: str = "", records: "Sequence[str]" = ()) -> FileRules:
     """`records` are the audit log and the policy that is being learned."""
-    found = _Grants()
+    found = GrantList()
     _add_system(found)
-    _add_python(found, program.python)
+    _add_own_python(found, is_target=not program.add_target)
     found.installed = [grant.path for grant in found.grants]
     for key, access in (("expose-ro", "read"), ("expose-rw", "write")):
         for rule in policy.rules_for(key):
             found.grant(rule.value, access, rule=rule)
             found.exposed[found.grants[-1].path] = access
-    _add_sources(found, policy, program, _protect_imports(found, policy))
+    editable = _protect_imports(found, policy)
+    named = [*program.modules, *(rule.value for rule in policy.rules_for("python-import") if rule.value[0] != "@")]
+    if program.add_target:
+        editable = program.add_target(found, {module.partition(".")[0] for module in named})
+        found.installed += [grant.path for grant in found.grants if grant.purpose in _OF_THE_TARGET[1:]]
+        editable = found.outside_installation(editable)
+    for grant in program.like.grants if program.like else ():
+        if grant.purpose.startswith(_OF_THE_TARGET):
+            found.grant(grant.path, grant.access, grant.purpose)
+    _add_sources(found, program, named, editable)
     _add_programs(found, policy, program.python)
     # A policy that is absent today is still read by the next run.
     for path in (*policy.sources, *(folder + "/.py-sandboxes" for folder in (policy.directory, *program.homes))):
@@ -73,77 +88,7 @@ def place(policy: "Policy", program: Program, run_directory: str = "", records: 
     return FileRules(found.grants, ignores, found.protected, found.links, policy.directory, policy.learning, home())
 
 
-class _Grants:
-    def __init__(self) -> None:
-        self.grants: list[Grant] = []
-        self.protected: dict[str, str] = {}
-        self.links: dict[str, str] = {}
-        self.installed: list[str] = []
-        self.exposed: dict[str, str] = {}
-        self._seen: dict[str, str | None] = {}
-        self._granted: set[tuple[str, str]] = set()
-
-    def resolve(self, path: str, reason: str = "a link that leads to a grant") -> str:
-        """Links on the way are protected: changing one would aim the next run's grant elsewhere."""
-
-        def read_link(candidate: str) -> str | None:
-            if candidate not in self._seen:
-                target = self._seen[candidate] = own_link(candidate)
-                if target is not None and not candidate.startswith("/proc/"):
-                    self.links[candidate] = target
-                    self.protected[candidate] = reason
-            return self._seen[candidate]
-
-        try:
-            return follow(path, read_link, start="" if path.startswith("/") else os.getcwd())
-        except OSError:
-            return os.path.abspath(path)
-
-    def grant(self, path: str, access: str, purpose: str = "", rule: "Rule | None" = None) -> None:
-        if rule is None and not os.access(path, os.F_OK):
-            return
-        path = self.resolve(path)
-        if rule is None:
-            if (path, access) in self._granted:
-                return
-            self._granted.add((path, access))
-        try:
-            kind = _KINDS.get(stat.S_IFMT(os.stat(path).st_mode), "special")
-        except OSError:
-            kind = "missing"
-        self.grants.append(Grant(path, access, kind, purpose, rule))
-
-    def protect(self, path: str, reason: str) -> None:
-        self.protected[self.resolve(path, reason)] = reason
-
-    def is_writable(self, path: str) -> bool:
-        places = lineage(path)
-        return any(self.exposed.get(place) == "write" for place in places) and self.protected.keys().isdisjoint(places)
-
-    def may_be_planted(self, path: str) -> bool:
-        """Whether it leads out of the exposed paths through a link that an earlier run could have made."""
-        if "write" not in self.exposed.values():
-            return False
-        writable_links = []
-
-        def read_link(candidate: str) -> str | None:
-            target = own_link(candidate)
-            if target is not None and self.is_writable(candidate):
-                writable_links.append(candidate)
-            return target
-
-        try:
-            end = follow(path, read_link)
-        except OSError:
-            return True
-        return bool(writable_links) and self.exposed.keys().isdisjoint(lineage(end))
-
-    def outside_installation(self, roots: "Sequence[str]") -> list[str]:
-        folders = dict.fromkeys(self.resolve(root or ".") for root in roots)
-        return [folder for folder in folders if not any(is_within(folder, place) for place in self.installed)]
-
-
-def _add_system(found: _Grants) -> None:
+def _add_system(found: GrantList) -> None:
     for access, table in (("read", system_paths.READABLE), ("write", system_paths.WRITABLE)):
         for purpose, paths in table.items():
             for path in paths.split():
@@ -159,29 +104,26 @@ def _add_system(found: _Grants) -> None:
                 continue
 
 
-def _add_python(found: _Grants, python: PythonInstallation) -> None:
-    def install(path: str, purpose: str) -> None:
-        found.grant(path, "read", purpose)
+def _add_own_python(found: GrantList, *, is_target: bool) -> None:
+    """The next launcher runs it unconfined, so it is protected whatever the target is."""
+    python = this_python()
+    # Beside another target only its base is readable, which bubblewrap starts for the last steps.
+    environment = [sys.prefix + "/"] * (sys.prefix != sys.base_prefix)
+    unneeded = () if is_target else (*environment, *python.site_packages)
+    for path, purpose in (*python.parts(), (PACKAGE, "Pinfold")):
+        if not path.startswith(unneeded) or path in (python.executable, sys.prefix + "/pyvenv.cfg", PACKAGE):
+            found.grant(path, "read", purpose)
         found.protect(path, purpose)
-
-    install(python.executable, "the interpreter")
-    install(python.standard_library, "the standard library")
     found.grant(python.standard_library + "/sitecustomize.py", "read", "the standard library")
     for prefix in python.prefixes:
-        is_own = os.access(prefix + "/pyvenv.cfg", os.F_OK) or os.access(prefix + "/conda-meta", os.F_OK)
-        for name in system_paths.BELOW_PREFIX + (system_paths.BELOW_OWN_PREFIX if is_own else ()):
-            install(f"{prefix}/{name}", "the interpreter")
         found.protect(prefix + "/bin", "the interpreter")
-    for folder in python.site_packages:
-        install(folder, "installed packages")
     if python.user_base:
         found.protect(python.user_base + "/bin", "installed packages")
-    install(PACKAGE, "Pinfold")
     if sys.pycache_prefix:
         found.protect(sys.pycache_prefix, "the interpreter's bytecode")
 
 
-def _protect_imports(found: _Grants, policy: "Policy") -> list[str]:
+def _protect_imports(found: GrantList, policy: "Policy") -> list[str]:
     """The next launcher imports through `sys.path` before any of our code runs. Returns the editable installs."""
     import _imp
 
@@ -199,11 +141,9 @@ def _protect_imports(found: _Grants, policy: "Policy") -> list[str]:
     return editable
 
 
-def _add_sources(found: _Grants, policy: "Policy", program: Program, editable: list[str]) -> None:
+def _add_sources(found: GrantList, program: Program, named: list[str], editable: list[str]) -> None:
     for path in program.sources:
         found.grant(path, "read", "the program")
-    named = [*program.modules, *(rule.value for rule in policy.rules_for("python-import"))]
-    named = [module for module in named if module != "@stdlib"]
     if named:
         from pinfold._facts import local_modules
 
@@ -217,23 +157,25 @@ def _add_sources(found: _Grants, policy: "Policy", program: Program, editable: l
                 found.grant(path, "list" if is_folder else "read", "sources of allowed modules")
 
 
-def _add_programs(found: _Grants, policy: "Policy", python: PythonInstallation) -> None:
+def _add_programs(found: GrantList, policy: "Policy", python: PythonInstallation) -> None:
     rules = policy.rules_for("exec")
     if not rules and not policy.allows_system_programs:
         return
     from pinfold._facts import programs
 
     for rule in rules:
-        for path in programs.find(rule.value):
+        for path in dict.fromkeys([*programs.find(rule.value, python.executable), *programs.find(rule.value)]):
             if found.may_be_planted(path):
                 continue
             found.grant(path, "exec", rule=rule)
+            _add_if_python(found, path)
             # A program that a run could write chooses its own `#!` line.
             is_fixed = not found.is_writable(found.resolve(path))
             for interpreter in programs.interpreters(path):
                 is_usual = os.path.dirname(interpreter) in (*system_paths.PROGRAM_FOLDERS, python.prefixes[0] + "/bin")
                 if (is_fixed or is_usual) and not found.may_be_planted(interpreter):
                     found.grant(interpreter, "exec", rule=rule)
+                    _add_if_python(found, interpreter)
     if not rules:
         for path in (
             *system_paths.PROGRAM_FOLDERS,
@@ -245,3 +187,15 @@ def _add_programs(found: _Grants, policy: "Policy", python: PythonInstallation) 
     for link in ("/bin", "/sbin"):
         found.resolve(link)
     found.grant(system_paths.PROGRAM_DATA, "read", "data of allowed programs")
+
+
+def _add_if_python(found: GrantList, program: str) -> None:
+    """An interpreter that may be started cannot start without its installation."""
+    from pinfold._facts.programs import is_python_name
+
+    is_granted = program == sys.executable and found.is_installed(found.resolve(sys.prefix + "/lib"))
+    if is_python_name(os.path.basename(program)) and not is_granted:
+        from pinfold._facts.targets import grants, python
+
+        if other := python.installation(program):
+            grants.add_allowed_python(found, other)

@@ -3,6 +3,7 @@
 import os
 import sys
 
+from pinfold._facts.links import resolve
 from pinfold._facts.system_paths import PROGRAM_FOLDERS
 
 TYPE_CHECKING = False
@@ -10,35 +11,44 @@ if TYPE_CHECKING:
     from pinfold._policy import Policy
 
 _PT_INTERP = 3
-_MAX_SHEBANGS = 4  # As in the kernel.
+MAX_SHEBANGS = 4  # As in the kernel.
 
 
-def find(name: str) -> list[str]:
-    """A path as it is; a bare name wherever the host's PATH or the system's folders have it."""
+def find(name: str, python: str = sys.executable) -> list[str]:
+    """A path as it is; a bare name wherever PATH or the system's directories have it. "python" is the target's."""
     if "/" in name:
         return [name]
     found = on_path(name)[:1] + _search(name, PROGRAM_FOLDERS)
-    if name in ("python", "python3", f"python3.{sys.version_info.minor}"):
-        found.insert(0, sys.executable)
+    versioned = f"python3.{sys.version_info.minor}" if python == sys.executable else os.path.basename(resolve(python))
+    if python and name in ("python", "python3", versioned):
+        found.insert(0, python)
     return list(dict.fromkeys(found))
 
 
 def on_path(name: str) -> list[str]:
-    return _search(name, [folder for folder in os.environ.get("PATH", os.defpath).split(":") if folder[:1] == "/"])
+    return _search(name, path_directories())
 
 
-def search_path(policy: "Policy") -> str:
+def path_directories() -> list[str]:
+    return [directory for directory in os.environ.get("PATH", os.defpath).split(":") if directory[:1] == "/"]
+
+
+def is_python_name(name: str) -> bool:
+    return name.startswith("python") and not name[len("python") :].strip("0123456789.dmt")
+
+
+def search_path(policy: "Policy", python: str) -> str:
     """A PATH for a sandbox that is given none, on which the allowed programs are found."""
     names = [rule.value for rule in policy.rules_for("exec") if "/" not in rule.value]
-    folders = [os.path.dirname(path) for name in names for path in find(name)[:1]]
+    folders = [os.path.dirname(path) for name in names for path in find(name, python)[:1]]
     return ":".join(dict.fromkeys([*folders, *PROGRAM_FOLDERS[:3]]))
 
 
 def interpreters(program: str) -> list[str]:
     """The programs that a script's `#!` line starts, directly or through `env`."""
     found: list[str] = []
-    for _ in range(_MAX_SHEBANGS):
-        head = _head(program)
+    for _ in range(MAX_SHEBANGS):
+        head = read_part(program)
         words = os.fsdecode(head[2:].partition(b"\n")[0].partition(b"\0")[0]).split() if head[:2] == b"#!" else []
         if not words or not words[0].startswith("/"):
             break
@@ -51,7 +61,7 @@ def interpreters(program: str) -> list[str]:
 
 def loader(program: str) -> str | None:
     """The dynamic loader that a 64-bit ELF program asks for."""
-    head = _head(program)
+    head = read_part(program)
     if head[:5] != b"\x7fELF\x02":
         return None
 
@@ -62,7 +72,7 @@ def loader(program: str) -> str | None:
     for index in range(number(56, 2)):
         entry = table + index * entry_size
         if number(entry, 4) == _PT_INTERP:
-            path = os.fsdecode(_head(program, number(entry + 8, 8)).partition(b"\0")[0])
+            path = os.fsdecode(read_part(program, number(entry + 8, 8)).partition(b"\0")[0])
             return path if path.startswith("/") and _is_program(path) else None
     return None
 
@@ -75,7 +85,8 @@ def _is_program(path: str) -> bool:
     return os.access(path, os.X_OK) and os.path.isfile(path)
 
 
-def _head(path: str, offset: int = 0) -> bytes:
+def read_part(path: str, offset: int = 0) -> bytes:
+    """Up to a page of a file, or nothing."""
     try:
         descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
     except OSError:

@@ -4,6 +4,8 @@ import os
 import site
 import sys
 
+from pinfold._facts import system_paths
+
 
 class PythonInstallation:
     def __init__(
@@ -22,6 +24,15 @@ class PythonInstallation:
         self.site_packages = site_packages
         self.user_base = user_base  # None if the user's own packages are switched off.
         self.variables = variables  # The environment variables that it needs in order to find all this.
+
+    def parts(self) -> list[tuple[str, str]]:
+        """Each path that it reads for itself, with its purpose. Some may not exist."""
+        found = [(self.executable, "the interpreter"), (self.standard_library, "the standard library")]
+        for prefix in self.prefixes:
+            is_own = os.access(prefix + "/pyvenv.cfg", os.F_OK) or os.access(prefix + "/conda-meta", os.F_OK)
+            names = system_paths.BELOW_PREFIX + (system_paths.BELOW_OWN_PREFIX if is_own else ())
+            found += [(f"{prefix}/{name}", "the interpreter") for name in names]
+        return found + [(directory, "installed packages") for directory in self.site_packages]
 
 
 def this_python() -> PythonInstallation:

@@ -5,6 +5,7 @@ import os
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Sequence
     from typing import Any
 
     from pinfold._errors import Denial
@@ -62,13 +63,18 @@ class Job:
         audit_log: str | None = None,
         learn_file: str | None = None,
         environment: dict[str, str] | None = None,
+        descriptors: "Sequence[int]" = (),
     ) -> None:
-        """`environment` is given to the program on top of what the policy forwards."""
+        """`environment` is given to the program on top of what the policy forwards.
+
+        The program inherits `descriptors`, besides the standard streams.
+        """
         self.policy = policy.for_learning() if learn_file and not policy.learning else policy
         self.target = target
         self.audit_log = audit_log
         self.learn_file = learn_file
         self.environment = environment or {}
+        self.descriptors = descriptors
 
 
 class PreparedJob:
@@ -79,7 +85,9 @@ class PreparedJob:
         *,
         rules: "tuple[Any, Any]",
         run_directory: str,
+        executable: str,
         command: list[str],
+        descriptors: list[int],
         environment: dict[str, str],
         executables: list[str],
         import_roots: list[str],
@@ -88,7 +96,9 @@ class PreparedJob:
     ) -> None:
         self.rules = rules  # The policy and its file rules, for `_session.unpack`.
         self.run_directory = run_directory
-        self.command = command
+        self.executable = executable
+        self.command = command  # All of its arguments, from the name that it is called by.
+        self.descriptors = descriptors
         self.environment = environment
         self.executables = executables  # What the kernel must execute besides the granted programs.
         self.import_roots = import_roots

@@ -19,6 +19,10 @@ if TYPE_CHECKING:
 
         def command(self, run_directory: str) -> list[str]: ...
 
+        @property
+        def python(self) -> str:
+            """The interpreter that `python` is to mean inside, or "" for whichever is on PATH."""
+
         def needs(self, variables: "Mapping[str, str]") -> Program:
             """The files that it reads for itself, given the environment variables that it will have."""
 
@@ -45,6 +49,10 @@ class PythonTarget:
 
     @property
     def executable(self) -> str:
+        return self._python.executable
+
+    @property
+    def python(self) -> str:
         return self._python.executable
 
     def command(self, run_directory: str) -> list[str]:

@@ -26,7 +26,9 @@ def prepare(job: Job, run_name: str) -> PreparedJob:
     return PreparedJob(
         rules=_session.pack(job.policy, files),
         run_directory=directory,
+        executable=job.target.executable,
         command=job.target.command(directory),
+        descriptors=list(job.descriptors),
         environment=_environment(job, forwarded, files, directory),
         executables=_executables(job.target.executable, files),
         import_roots=list(program.import_roots),
@@ -39,8 +41,10 @@ def _executables(first: str, files: "FileRules") -> list[str]:
     """What the kernel must be able to execute besides the granted programs: the first one, and the loaders."""
     found = {first}
     for path in (first, *(g.path for g in files.grants if g.access == "exec" and g.kind == "file")):
-        # A program that a run could write chooses its own loader, which must not become readable by that.
-        if (loader := programs.loader(path)) and (files.deny_write(path) or not files.deny_read(resolve(loader))):
+        # A program that a run could write chooses its own loader, which must not become readable by that. Another
+        # target than our own Python has been granted its loader, if it could be trusted with it.
+        is_fixed = path == sys.executable or (path != first and files.deny_write(path))
+        if (loader := programs.loader(path)) and (is_fixed or not files.deny_read(resolve(loader))):
             found.add(loader)
     return [resolve(path) for path in found]
 
@@ -62,7 +66,7 @@ def _environment(job: Job, forwarded: dict[str, str], files: "FileRules", direct
     variables |= job.target.own_variables()
     runs_programs = any(grant.access == "exec" for grant in files.grants)
     if runs_programs:
-        variables.setdefault("PATH", programs.search_path(policy))
+        variables.setdefault("PATH", programs.search_path(policy, job.target.python))
     if not provider.has_kernel:
         return variables
     if policy.rules_for("net") or policy.learning or job.audit_log:

@@ -1,0 +1,91 @@
+"""The grants, protected paths and links of one run, while they are being gathered."""
+
+import os
+import stat
+
+from pinfold._facts.links import follow, own_link
+from pinfold._policy.decisions.files import Grant, is_within, lineage
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Sequence
+
+    from pinfold._policy import Rule
+
+_KINDS = {stat.S_IFDIR: "directory", stat.S_IFREG: "file"}
+
+
+class GrantList:
+    def __init__(self) -> None:
+        self.grants: list[Grant] = []
+        self.protected: dict[str, str] = {}
+        self.links: dict[str, str] = {}
+        self.installed: list[str] = []
+        self.exposed: dict[str, str] = {}
+        self._seen: dict[str, str | None] = {}
+        self._granted: set[tuple[str, str]] = set()
+
+    def resolve(self, path: str, reason: str = "a link that leads to a grant") -> str:
+        """Links on the way are protected: changing one would aim the next run's grant elsewhere."""
+
+        def read_link(candidate: str) -> str | None:
+            if candidate not in self._seen:
+                target = self._seen[candidate] = own_link(candidate)
+                if target is not None and not candidate.startswith("/proc/"):
+                    self.links[candidate] = target
+                    self.protected[candidate] = reason
+            return self._seen[candidate]
+
+        try:
+            return follow(path, read_link, start="" if path.startswith("/") else os.getcwd())
+        except OSError:
+            return os.path.abspath(path)
+
+    def grant(self, path: str, access: str, purpose: str = "", rule: "Rule | None" = None) -> None:
+        if rule is None and not os.access(path, os.F_OK):
+            return
+        path = self.resolve(path)
+        if rule is None:
+            if (path, access) in self._granted:
+                return
+            self._granted.add((path, access))
+        try:
+            kind = _KINDS.get(stat.S_IFMT(os.stat(path).st_mode), "special")
+        except OSError:
+            kind = "missing"
+        self.grants.append(Grant(path, access, kind, purpose, rule))
+
+    def protect(self, path: str, reason: str) -> None:
+        self.protected[self.resolve(path, reason)] = reason
+
+    def is_writable(self, path: str) -> bool:
+        places = lineage(path)
+        return any(self.exposed.get(place) == "write" for place in places) and self.protected.keys().isdisjoint(places)
+
+    def is_exposed(self, path: str) -> bool:
+        return not self.exposed.keys().isdisjoint(lineage(path))
+
+    def is_installed(self, path: str) -> bool:
+        return any(is_within(path, place) for place in self.installed)
+
+    def may_be_planted(self, path: str) -> bool:
+        """Whether it leads out of the exposed paths through a link that an earlier run could have made."""
+        if "write" not in self.exposed.values():
+            return False
+        writable_links = []
+
+        def read_link(candidate: str) -> str | None:
+            target = own_link(candidate)
+            if target is not None and self.is_writable(candidate):
+                writable_links.append(candidate)
+            return target
+
+        try:
+            end = follow(path, read_link, start="" if path.startswith("/") else os.getcwd())
+        except OSError:
+            return True
+        return bool(writable_links) and not self.is_exposed(end)
+
+    def outside_installation(self, roots: "Sequence[str]") -> list[str]:
+        directories = dict.fromkeys(self.resolve(root or ".") for root in roots)
+        return [directory for directory in directories if not self.is_installed(directory)]
