@@ -46,6 +46,10 @@ class Program:
 
 def file_rules(policy: "Policy", program: Program | None = None) -> FileRules:
     """The rules as they would hold for a run from here. Without a program, the working directory is its import root."""
+    if os.name == "nt":
+        from pinfold._facts import windows
+
+        return windows.file_rules(policy)
     return place(policy, program or Program(import_roots=[policy.directory]))
 
 

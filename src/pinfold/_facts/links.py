@@ -54,6 +54,10 @@ def own_link(path: str) -> str | None:
 
 def resolve(path: str) -> str:
     """As `os.path.realpath`, but it keeps /proc/self."""
+    if os.name == "nt":
+        from pinfold._facts import windows
+
+        return windows.resolve(path)
     start = "" if path.startswith("/") else os.getcwd()
     try:
         return follow(path, own_link, start=start)
@@ -62,4 +66,8 @@ def resolve(path: str) -> str:
 
 
 def home() -> str:
+    if os.name == "nt":
+        from pinfold._facts import windows
+
+        return windows.home()
     return os.environ.get("HOME", "").rstrip("/")
