@@ -286,3 +286,10 @@ def test_a_reader_that_has_gone_causes_no_traceback(project, arguments):
     result = project.pinfold(*arguments, stdout=writing)
     os.close(writing)
     assert (result.returncode, result.stderr) == (141, "")
+
+
+def test_diff_sees_a_metadata_service_beside_a_wide_rule(command):
+    Path("old").write_text("net=ALLOW|tcp|*|80|OUT")
+    Path("same").write_text("net=ALLOW|tcp|*|80|OUT\nnet=ALLOW|tcp|@public|80|OUT\nnet=ALLOW|tcp|example.com|80|OUT")
+    Path("new").write_text("net=ALLOW|tcp|*|80|OUT\nnet=ALLOW|tcp|169.254.169.254|80|OUT")
+    assert (command("diff", "old", "same").status, command("diff", "old", "new").status) == (0, 1)

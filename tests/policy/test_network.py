@@ -197,3 +197,20 @@ def test_host_names():
 def test_the_suggested_line_allows_the_access(address, names):
     suggestion = policy().deny_connect("udp", address, 53, names).suggestion
     assert Policy.parse(suggestion).deny_connect("udp", address, 53, names) is None
+
+
+@pytest.mark.parametrize(
+    "address", ["169.254.169.254", "168.63.129.16", "fd00:ec2::254", "100.100.100.200", "64:ff9b::a83f:8110"]
+)
+def test_a_metadata_service_needs_a_rule_that_names_it(address):
+    wide = ("*", "@public", "@private", "0.0.0.0/0", "::/0", "169.254.0.0/16", "*.example.com", "api.example.com")
+    text = "".join(f"net=ALLOW|*|{host}|*|OUT\n" for host in wide)
+    denial = Policy.parse(text).deny_connect("tcp", address, 80, ["api.example.com"])
+    assert "metadata" in denial.reason and denial.suggestion == f"net=ALLOW|tcp|{address}|80|OUT"
+    assert Policy.parse(text + denial.suggestion).deny_connect("tcp", address, 80) is None
+
+
+def test_a_metadata_service_may_be_named_by_its_own_name():
+    policy = Policy.parse("net=ALLOW|tcp|metadata.google.internal|80|OUT")
+    assert policy.deny_connect("tcp", "169.254.169.254", 80, ["metadata.google.internal"]) is None
+    assert Policy.parse("net=ALLOW|*|*|*|OUT").deny_connect("tcp", "::ffff:169.254.169.254", 80)

@@ -43,6 +43,9 @@ class Policy:
         by_key: dict[str, list[Rule]] = {}
         for rule in self.rules:
             by_key.setdefault(rule.key, []).append(rule)
+        for rule in by_key.get("http", ()):
+            if rule.parsed[0] == "ALLOW":
+                by_key.setdefault("net", []).append(_connection_for(rule))
         assign(self, "_by_key", {key: tuple(group) for key, group in by_key.items()})
         assign(self, "_derived", {})
 
@@ -268,8 +271,21 @@ class Policy:
         return self.network.host_names(protocol, port, direction, action)
 
     @property
+    def gateway_origins(self) -> tuple[tuple[str, int], ...]:
+        """Each (host, port) with an `http` or `secret` rule. Connections to them end at the gateway."""
+        origins = [rule.parsed[3:5] for rule in self.rules_for("http")]
+        return tuple(dict.fromkeys(origins + [rule.parsed[2:4] for rule in self.rules_for("secret")]))
+
+    @property
     def allows_udp(self) -> bool:
         return self.learning or any(rule.value.startswith(("ALLOW|udp|", "ALLOW|*|")) for rule in self.rules_for("net"))
+
+
+def _connection_for(rule: Rule) -> Rule:
+    """The `net` rule that an `http` rule implies. The supervisor leads what it allows to the gateway."""
+    host, port = rule.parsed[3:5]
+    fields = ("ALLOW", "tcp", host, ((port, port),), "OUT")
+    return Rule(("net", f"ALLOW|tcp|{host}|{port}|OUT", rule.text, rule.origin, "", fields))
 
 
 def _warn(message: str) -> None:
