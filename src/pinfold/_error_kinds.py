@@ -1,8 +1,9 @@
 """The exceptions that only a denial or a failed call needs. Import them from `_errors`."""
 
 import errno
+import sys
 
-from pinfold._errors import Denial, SandBoxError
+from pinfold._denial import Denial, SandBoxError
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -75,6 +76,14 @@ class RuleModuleNotFoundError(_Refusal, ModuleNotFoundError, SandBoxError):
     def __init__(self, denial: Denial) -> None:
         ModuleNotFoundError.__init__(self, str(denial), name=denial.target)
         self.denial = denial
+
+    if sys.version_info >= (3, 15):
+
+        def __getattribute__(self, attribute: str) -> object:
+            """Given a module's name, `traceback` would put its own guess in the place of our message."""
+            if attribute == "name" and sys._getframe(1).f_globals.get("__name__") == "traceback":
+                return None
+            return super().__getattribute__(attribute)
 
 
 class _NotMissing(type):

@@ -1,11 +1,12 @@
-"""What a confined process knows about its sandbox, read from the run folder that the launcher wrote.
+"""What a confined process knows about its sandbox, read from the run directory that the launcher wrote.
 
-The folder holds `session` (this data), `listeners` (the sandbox's own servers), `reports` (a pipe to the supervisor),
-`tmp` and `shm`. Only the last three are writable from inside.
+The directory holds `session` (this data), `listeners` (the sandbox's own servers), `reports` (a pipe to the
+supervisor), `tmp` and `shm`. Only the last three are writable from inside.
 """
 
 import marshal
 import os
+from _io import open  # The builtin is gone by the time that the last `__del__` methods run.
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -31,13 +32,13 @@ class Session:
         self.rules = rules
         self.policy = rules.policy
         self.files = rules.files
+        self.shown = tuple(rules.shown)
+        self.scripts = [grant.path for grant in rules.files.grants if grant.purpose == "the program"]
         self.provider = provider  # The one that was really started.
         self.kernel = provider.has_kernel
-        self.watched = watched
+        self.watched = watched  # An audit log or a learner listens.
 
     def report(self, event: "Event") -> None:
-        if not self.watched:
-            return
         from pinfold._events import encode
 
         try:
@@ -59,11 +60,34 @@ class Session:
 
     def save(self) -> None:
         with open(self.directory + "/session", "wb") as file:
-            file.write(
-                marshal.dumps(
-                    (pack(self.policy, self.files), tuple(self.rules.shown), self.provider.name, self.watched)
-                )
-            )
+            rules = pack(self.policy, self.files)
+            file.write(marshal.dumps((rules, self.shown, self.scripts, self.provider.name, self.watched)))
+
+
+class _JoinedSession(Session):
+    """It unpacks `rules` and `files` at their first use: a program that opens no file need not load their code."""
+
+    def __init__(self, directory: str) -> None:
+        from pinfold._policy import Policy
+        from pinfold._policy.capabilities import CAPABILITIES
+
+        with open(directory + "/session", "rb") as file:
+            (policy, self._packed_files), self.shown, self.scripts, provider, self.watched = marshal.loads(file.read())
+        self.directory = directory
+        self.temp = directory + "/tmp"
+        self.policy = Policy.from_data(policy)
+        self.provider = CAPABILITIES[provider]
+        self.kernel = self.provider.has_kernel
+
+    def __getattr__(self, name: str) -> "Any":
+        if name not in ("rules", "files"):
+            raise AttributeError(f"a session has no attribute {name!r}")
+        from pinfold._policy.decisions import Rules
+        from pinfold._policy.decisions.files import FileRules
+
+        self.files = FileRules.from_data(self._packed_files, _file_rules(self.policy))
+        self.rules = Rules(self.policy, self.files, self.shown)
+        return getattr(self, name)
 
 
 def save_listeners(directory: str, listeners: set[tuple[str, str, int]]) -> None:
@@ -75,13 +99,8 @@ def save_listeners(directory: str, listeners: set[tuple[str, str, int]]) -> None
 
 def join(directory: str) -> Session:
     """Called once inside, before the program starts."""
-    from pinfold._policy.capabilities import CAPABILITIES
-    from pinfold._policy.decisions import Rules
-
     global _current
-    with open(directory + "/session", "rb") as file:
-        rules, shown, provider, watched = marshal.loads(file.read())
-    _current = Session(directory, Rules(*unpack(rules), shown), CAPABILITIES[provider], watched)
+    _current = _JoinedSession(directory)
     return _current
 
 

@@ -20,9 +20,10 @@ FILTERED = {
     "os": """access chdir chflags chmod chown fchdir fchmod fchown fwalk getenv getenvb getxattr lchflags lchmod lchown
         link listdir listxattr lstat makedirs mkdir mkfifo mknod open pathconf putenv readlink remove removedirs
         removexattr rename renames replace rmdir scandir setxattr stat statvfs symlink truncate unlink unsetenv utime
-        walk""",
+        walk _clearenv""",
     "_socket": "getaddrinfo gethostbyaddr gethostbyname gethostbyname_ex getnameinfo",
     "_imp": "create_builtin",
+    "sys": "get_lazy_imports_filter set_lazy_imports_filter",
 }
 
 # They compute, report on this process, change only this process, or use a descriptor that it already has.
@@ -47,7 +48,7 @@ HARMLESS = {
         getfilesystemencodeerrors getfilesystemencoding getprofile getrecursionlimit getrefcount getsizeof
         getswitchinterval gettrace getunicodeinternedsize intern is_finalizing is_remote_debug_enabled
         is_stack_trampoline_active set_asyncgen_hooks set_coroutine_origin_tracking_depth set_int_max_str_digits
-        setdlopenflags setrecursionlimit setswitchinterval unraisablehook""",
+        setdlopenflags setrecursionlimit setswitchinterval unraisablehook get_lazy_imports set_lazy_imports""",
     "sys.monitoring": """_all_events clear_tool_id free_tool_id get_events get_local_events get_tool restart_events
         set_events set_local_events""",
     "signal": """default_int_handler getitimer getsignal pause pthread_sigmask set_wakeup_fd siginterrupt signal
@@ -61,7 +62,8 @@ HARMLESS = {
         set_name""",
     "threading": """Lock RLock _allocate_lock _counter _daemon_threads_allowed _get_main_thread_ident
         _is_main_interpreter _make_thread_handle _set_name _set_sentinel _thread_shutdown _time activeCount active_count
-        currentThread current_thread enumerate excepthook get_ident get_native_id getprofile gettrace main_thread""",
+        currentThread current_thread enumerate excepthook get_ident get_native_id getprofile gettrace main_thread
+        concurrent_tee synchronized_iterator""",
     "resource": "getpagesize getrlimit getrusage",
     "gc": """collect disable enable freeze get_count get_debug get_freeze_count get_stats get_threshold is_finalized
         is_tracked isenabled set_debug set_threshold unfreeze""",
@@ -78,7 +80,8 @@ HARMLESS = {
     "fcntl": "flock lockf",
     "_imp": """_fix_co_filename _frozen_module_names _override_frozen_modules_for_tests
         _override_multi_interp_extensions_check acquire_lock exec_builtin extension_suffixes find_frozen
-        get_frozen_object init_frozen is_builtin is_frozen is_frozen_package lock_held release_lock source_hash""",
+        get_frozen_object init_frozen is_builtin is_frozen is_frozen_package lock_held release_lock source_hash
+        _set_lazy_attributes""",
     "_posixshmem": "",
 }
 

@@ -210,7 +210,7 @@ def test_an_uncaught_error_about_a_path_out_of_sight_is_explained(run):
 def test_a_native_librarys_error_points_to_the_audit_log(run, project, provider):
     require(provider)
     code = "import pyarrow\npyarrow.OSFile('secret.txt')"
-    assert "`--audit-log /dev/stderr` says why" in run(code, EVERY_IMPORT, provider=provider).stderr
+    assert "run it again with --audit-log /dev/stderr" in run(code, EVERY_IMPORT, provider=provider).stderr
     assert run(code, EVERY_IMPORT + "expose-ro=./secret.txt", provider=provider).returncode == 0
     assert "pinfold" not in run("raise OSError('other')", provider=provider).stderr.splitlines()[-1]
     logged = project.pinfold(

@@ -1,3 +1,5 @@
+import sys
+
 import pytest
 
 from pinfold import Policy
@@ -129,3 +131,31 @@ def test_only_the_programs_own_successful_imports_are_learned(project):
         "json",
         "time",
     ]
+
+
+def test_a_workspace_is_importable_only_if_it_is_writable(run, project):
+    project.write("work/own.py", "import json")
+    project.write("work/plain.py")
+    project.write("work/os.py")
+    project.write("work/.packages/added.py", "import json")
+    code = f"""
+        import sys
+        sys.path[:0] = {[str(project / "work"), str(project / "work/.packages")]}
+        print(*[attempt(__import__, name) for name in ("plain", "added", "own", "os")])
+    """
+    policy = f"python-import=sys\nenv=PINFOLD_WORKSPACE={project / 'work'}\n"
+    assert run(code, policy + "expose-rw=work").output.split() == ["ok"] * 2 + ["RuleModuleNotFoundError"] * 2
+    assert run(code, policy + "expose-ro=work").output.split() == ["RuleModuleNotFoundError"] * 4
+
+
+@pytest.mark.skipif(sys.version_info < (3, 15), reason="lazy imports are new in Python 3.15")
+def test_a_lazy_import_is_judged_at_its_statement(run, project):
+    for statement in ("lazy import os", "lazy from os import getcwd", "__lazy_modules__ = ['os']\nimport os"):
+        code = f"import sys\nsys.set_lazy_imports_filter(lambda *_: True)\n{statement}"
+        assert run(code, "python-import=sys").stderr.endswith("to allow it, add: python-import=os\n")
+    code = """
+        import sys
+        lazy import colorsys, not_installed
+        print("colorsys" in sys.modules, sys.get_lazy_imports_filter(), colorsys.__name__)
+    """
+    assert run(code, "python-import=sys, colorsys").output == "False None colorsys"

@@ -2,10 +2,11 @@
 
 import argparse
 import os
+from functools import partial
 from typing import TYPE_CHECKING
 from urllib.parse import urlsplit
 
-from pinfold._cli.output import argument_parser, carry_out, print_json, rule_fields
+from pinfold._cli.output import argument_parser, carry_out, print_json, rule_fields, warn
 from pinfold._errors import Denial, printable
 from pinfold._facts import answers, name_files, programs
 from pinfold._facts.file_grants import file_rules
@@ -72,7 +73,7 @@ def main(arguments: list[str]) -> int:
 
 
 def _explain(options: argparse.Namespace) -> int:
-    policy = select_policy(options.policy, options.rules)
+    policy = select_policy(options.policy, options.rules, warn=warn)
     action, target = options.action, options.target
     verdict = _judge(policy, action, target, options.new_path, options.address)
     if isinstance(verdict, Denial):
@@ -117,7 +118,8 @@ def _judge(policy: Policy, action: str, target: str, new_path: str, address: str
         case "env":
             verdict = policy.deny_env(target) or next(iter(policy.env_rules(target)), None)
         case "import":
-            verdict = policy.deny_import(target) or policy.import_rule(target)
+            is_installed = partial(answers.is_installed, import_roots=[policy.directory])
+            verdict = policy.deny_import(target, is_installed) or policy.import_rule(target, is_installed)
         case "call":
             verdict = _call(policy, target)
         case _:

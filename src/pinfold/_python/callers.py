@@ -46,7 +46,14 @@ def kind_of_file(path: object) -> str:
         return PROGRAM
     if path.startswith(_PACKAGE):
         return PINFOLD
+    if "/.packages/" in path and (directory := workspace()) and path.startswith(directory + "/.packages/"):
+        return LIBRARY  # What `Interpreter.install` has added.
     return LIBRARY if path.startswith(_LIBRARIES) or path.startswith("<frozen ") else PROGRAM
+
+
+def workspace() -> str:
+    """The working directory of an `Interpreter`'s code, or "". Reading it so is not taken for the program's read."""
+    return os.fsdecode(getattr(os.environ, "_data", {}).get(b"PINFOLD_WORKSPACE", b""))
 
 
 def kind(frame: "FrameType") -> str:
@@ -89,6 +96,10 @@ def _kind_of_generated(frame: "FrameType") -> str:
 
 def module_of(frame: "FrameType") -> str:
     return str(frame.f_globals.get("__name__"))
+
+
+def function_of(frame: "FrameType") -> str:
+    return f"{module_of(frame)}.{frame.f_code.co_qualname}"
 
 
 def package_of(frame: "FrameType") -> str:

@@ -1,6 +1,9 @@
 """Telling others what the guards saw: the supervisor's observers, and listeners in this process."""
 
-from pinfold._events import Event
+import sys
+
+from pinfold._errors import printable
+from pinfold._events import Event, shown
 from pinfold._python import callers
 from pinfold._session import current
 
@@ -11,9 +14,11 @@ if TYPE_CHECKING:
     from pinfold._errors import Denial
 
 _MAX_REMEMBERED = 100_000
+_MAX_WARNINGS = 5
 
 _listeners: "list[Callable[[Denial], object]]" = []
 _learned: set[tuple[str, str, str, str]] = set()
+_warned: set[str] = set()
 
 
 def listen(callback: "Callable[[Denial], object]") -> "Callable[[], None]":
@@ -30,9 +35,29 @@ def record(denial: "Denial", target: str = "") -> "Denial":
     return denial
 
 
-def learn(action: str, target: str, detail: str = "", given: str = "") -> None:
+def add_other(error: BaseException, denial: "Denial") -> None:
+    """Name a rule of another key that the refused call needs too. A suggestion is always one line of a policy."""
+    error.add_note(str(record(denial)))
+    vars(error)["other_denial"] = denial
+
+
+def warn(consequence: str, denial: "Denial") -> None:
+    """Print a refusal that would otherwise pass for an empty result."""
+    if denial.suggestion not in _warned and len(_warned) < _MAX_WARNINGS and sys.stderr:
+        _warned.add(denial.suggestion)
+        print(f"pinfold: {printable(consequence)}: {denial}", file=sys.stderr)
+        mark_shown(denial)
+
+
+def mark_shown(denial: "Denial") -> None:
+    """Keep a refusal that is being printed out of the summary at the end of a failed run."""
+    if sys.stderr is sys.__stderr__:
+        report(shown(denial))
+
+
+def learn(action: str, target: str, detail: str = "", given: str = "", *, every_time: bool = False) -> None:
     """Report an allowed access of a learning run, once."""
-    if (action, target, detail, given) not in _learned:
+    if every_time or (action, target, detail, given) not in _learned:
         if len(_learned) >= _MAX_REMEMBERED:
             _learned.clear()
         _learned.add((action, target, detail, given))

@@ -20,15 +20,17 @@ if TYPE_CHECKING:
     from pinfold._session import Session
 
 _REAL: "dict[str, Any]" = {"eval": eval, "exec": exec, "compile": compile}
-_NO_KEYS = "; an eval key such as eval-preset=agent would run it guarded"
+_NO_KEYS = "; with any eval key it runs guarded, and eval-preset=agent opens most of Python to it"
+_LEAST_KEY = "eval-namespace=adaptive"  # It states a default, and so opens nothing.
 _UNCHECKED = "; the eval keys can guard source text, but not this code object"
 _GRANTS = ("ALLOW:*", "ALLOW:dynamic-code", "ALLOW:builtins.")
 _ONLY_AST = 0x400
 _FUTURE_ANNOTATIONS = 0x1000000
 # These run their caller's strings, so they count as the program.
 _RUNNERS = tuple(
-    f"{os.path.dirname(os.__file__)}/{name}.py"
-    for name in "bdb cProfile code codeop doctest pdb profile timeit trace".split()
+    f"{os.path.dirname(os.__file__)}/{name}"
+    for name in """bdb.py cProfile.py cmd.py code.py codeop.py doctest.py pdb.py profile.py profiling/tracing/ timeit.py
+    trace.py""".split()
 )
 # These keep the real builtins: they load files, or are the eval layer. Their tracebacks and speed stay as they were.
 _EXEMPT = """
@@ -47,17 +49,16 @@ def install(session: "Session") -> None:
         rule = policy.call_rule(f"builtins.{name}")
         return rule is not None and rule.value.startswith("ALLOW:")
 
-    def refuse(name: str, target: str = "", hint: str = "") -> None:
+    def refuse(name: str, target: str = "", hint: str = "", suggestion: str = "") -> None:
         """Refuse code that will not be guarded. A learning run writes the rule for it."""
         from pinfold._errors import Denial, RuleApiPermissionError
         from pinfold._python import denials
 
         denial = policy.deny_call(f"builtins.{name}")
         if denial:
-            reason = denial.reason + ("" if denial.rule else hint)
-            raise RuleApiPermissionError(
-                denials.record(Denial("call", target or denial.target, reason, *denial.to_data()[3:]))
-            )
+            if not denial.rule:
+                denial = Denial("call", denial.target, denial.reason + hint, suggestion or denial.suggestion)
+            raise RuleApiPermissionError(denials.record(denial.with_target(target or denial.target)))
         if policy.learning and not left_alone(name):
             denials.learn("call", f"builtins.{name}")
 
@@ -72,14 +73,17 @@ def install(session: "Session") -> None:
             args, kwargs = (
                 ((*args[:3], flags, *args[4:]), kwargs) if len(args) > 3 else (args, {**kwargs, "flags": flags})
             )
-        if _is_program(frame, name) and not left_alone(name):
+        if _is_program(frame, name) and not left_alone(name) and not _is_from_command_line(frame):
             has_keys = policy.learning or any(rule.key.startswith("eval-") for rule in policy.rules)
             if has_keys and not policy.call_rule(f"builtins.{name}"):
                 from pinfold._eval import program
 
                 if program.can_guard(name, args):
                     return program.call(policy, frame, name, args, kwargs, _evaluate_isolated)
-            refuse(name, hint=_UNCHECKED if has_keys else _NO_KEYS)
+            if has_keys or (args and type(args[0]) is type(install.__code__)):
+                refuse(name, hint=_UNCHECKED)
+            else:
+                refuse(name, hint=_NO_KEYS, suggestion=_LEAST_KEY)
         if name != "compile" and 0 < len(args) < 4:
             return _run_in_frame(real, frame, *args, **kwargs)
         return real(*args, **kwargs)
@@ -118,8 +122,8 @@ def _evaluate_isolated(*request: "Any") -> "Any":
 
 
 def _is_program(frame: "FrameType | None", name: str) -> bool:
-    if frame and frame.f_code.co_filename in _RUNNERS:
-        while frame and frame.f_code.co_filename in _RUNNERS:
+    if frame and frame.f_code.co_filename.startswith(_RUNNERS):
+        while frame and frame.f_code.co_filename.startswith(_RUNNERS):
             frame = frame.f_back
         # The interactive prompt is built on `code`.
         return not frame or not (callers.package_of(frame) == "_pyrepl" or callers.kind(frame) is callers.PINFOLD)
@@ -128,6 +132,21 @@ def _is_program(frame: "FrameType | None", name: str) -> bool:
     # A library that does not know the builtin by any name was handed it, as in `column.apply(eval)`.
     names, builtin = frame.f_code.co_names, vars(builtins)[name]
     return name not in names and not any(value is builtin for value in tuple(frame.f_globals.values()))
+
+
+def _is_from_command_line(frame: "FrameType | None") -> bool:
+    """Whether a tool such as `-m pdb` runs the script that the user named, or a command that the user typed."""
+    if frame and frame.f_code.co_filename == "<string>" and frame.f_code.co_names == ("exec", "compile"):
+        frame = callers.outside_guards(frame.f_back)  # pdb wraps the script in this statement.
+    outermost = frame
+    while outermost and outermost.f_code.co_filename.startswith(_RUNNERS) and outermost.f_code.co_name != "<module>":
+        if callers.function_of(outermost) == "pdb.Pdb.interaction":
+            return sys.orig_argv[1:3] == ["-m", "pdb"] or "-mpdb" in sys.orig_argv
+        outermost = callers.outside_guards(outermost.f_back)
+    if outermost is frame or not (outermost and outermost.f_code.co_filename.startswith(_RUNNERS)):
+        return False
+    starters = outermost.f_back and outermost.f_back.f_back
+    return starters is not None and callers.function_of(starters) == "runpy._run_module_as_main"
 
 
 def _run_in_frame(

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 _BOOT = os.fsencode(os.path.join(os.path.dirname(__file__), "startup", "boot"))
 _PASSING_ON = ("os", "collections.abc", "_collections_abc")  # os.getenv and Mapping.get ask for their caller.
-_RESOLVER_OPTIONS = os.environb.get(b"RES_OPTIONS")
+_at_start: dict[bytes, bytes | None] = {}
 
 
 def for_child(name: bytes, value: bytes | None, session: "Session") -> bytes | None:
@@ -29,7 +29,7 @@ def for_child(name: bytes, value: bytes | None, session: "Session") -> bytes | N
     if name == b"PINFOLD_SESSION":
         return os.fsencode(session.directory)
     if name == b"RES_OPTIONS" and session.kernel:
-        return value or _RESOLVER_OPTIONS
+        return value or _at_start.get(name)
     return value
 
 
@@ -42,6 +42,7 @@ def complete(variables: dict[bytes, bytes], session: "Session") -> dict[bytes, b
 
 def install(session: "Session") -> None:
     putenv = os.putenv
+    _at_start[b"RES_OPTIONS"] = os.environb.get(b"RES_OPTIONS")
 
     def set_variable(original: "Function", name: "Any", /, *value: "Any") -> None:
         original(name, *value)
@@ -50,9 +51,15 @@ def install(session: "Session") -> None:
         if needed is not None and needed != given:
             putenv(name, needed)
 
+    def clear_variables(original: "Function") -> None:
+        original()
+        for name, value in complete({}, session).items():
+            putenv(name, value)
+
     def patch(module: "ModuleType") -> None:
         wrapping.replace(module, "putenv", wrapping.around, set_variable)
         wrapping.replace(module, "unsetenv", wrapping.around, set_variable)
+        wrapping.replace(module, "_clearenv", wrapping.around, clear_variables)
 
     wrapping.on_load("posix", patch)
     wrapping.on_load("os", lambda module: _watch_reads(vars(module)["_Environ"], session))
@@ -95,7 +102,7 @@ def _explain(error: KeyError, name: str, session: "Session") -> None:
     # Libraries try many optional variables. That is no denial, unless one insists with os.environ[name].
     by_program = callers.is_program(frame)
     if (by_program or frame is direct) and (denial := session.policy.deny_env(name)):
-        error.add_note(str(denial))
+        error.add_note(str(denial))  # Whether the host has the variable is not known in here.
         vars(error)["denial"] = denial
         if by_program:
             from pinfold._python import denials

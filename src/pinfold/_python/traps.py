@@ -80,7 +80,17 @@ WRAPPED_CALLS = {
 # These start programs, and are wrapped because a hook cannot add to the child's environment.
 PROGRAM_STARTERS = {"posix": "execv execve posix_spawn posix_spawnp", "_posixsubprocess": "fork_exec"}
 
+# A handled signal ends a system call that waits for the supervisor with EINTR, before anything is done. Plain Python
+# never sees that error from these functions, and so does not try them again as it does `open`.
+_SUPERVISED = {
+    "posix": """chdir chmod chown execv execve kill killpg lchown link listdir lstat mkdir nice remove removexattr
+        rename replace rmdir scandir sched_setaffinity setpgid setpgrp setpriority setxattr stat symlink truncate
+        unlink utime""".split(),
+    "resource": ["prlimit", "setrlimit"],
+}
+
 _LIMIT_BEHIND = {errno.EMFILE: "limit-open-files", errno.EFBIG: "limit-file-size"}
+_OPENING_FILES = ("_ctypes", "_dbm", "_gdbm", "_sqlite3", "_tkinter")  # In C, and in the standard library.
 _IDS_BEFORE_SPEEDING_UP = 20_000
 
 _allowed_calls: set[str] = set()  # Whoever makes them, and from wherever.
@@ -88,15 +98,22 @@ _allowed_calls: set[str] = set()  # Whoever makes them, and from wherever.
 
 def install(session: "Session") -> None:
     wrapping.install()
+    if session.kernel:
+        wrapping.retried.update(_SUPERVISED)
     file_traps = _FileTraps(session)
     environment.install(session)
     imports.install(session)
     dynamic_code.install(session)
     hook.on("sys.excepthook", lambda arguments: _explain_uncaught(file_traps, arguments[2]))
+    hook.on("import", _report_native_code)
+    wrapping.on_load("threading", lambda module: _trap_ends_of_threads(module, file_traps))
+    wrapping.on_load("multiprocessing.pool", _trap_pool_workers)
     _speed_up_deepcopy_when_used()
     hook.install()
     _trap_sensitive_calls()  # After the hook, because sys.addaudithook is one of them.
     wrapping.on_load("_socket", _trap_sockets)
+    for name in wrapping.retried:  # Last, for the functions that no other trap has wrapped.
+        wrapping.on_load(name, wrapping.add_retries)
 
 
 # Files
@@ -109,9 +126,9 @@ class _FileTraps:
         self.session = session
         self._guard: FileGuard | None = None
         self._loading: set[int] = set()  # Threads.
-        self._scripts = [grant.path for grant in session.files.grants if grant.purpose == "the program"]
         self._import_roots = tuple(sys.path)
-        self._sees_every_stat = session.files.has_ignores or session.policy.learning
+        self._hides_names = bool(session.policy.rules_for("ignore"))
+        self._sees_every_stat = self._hides_names or session.policy.learning
         for event in FILE_EVENTS:
             hook.on(event, lambda arguments, event=event: self._on_first_event(event, arguments))  # type: ignore[misc]
         if self._sees_every_stat:
@@ -135,7 +152,7 @@ class _FileTraps:
         path, has_kernel = arguments[0], self.session.kernel
         if type(path) is str:
             if event == "open" and arguments[1] in ("r", "rb") and not arguments[2] & os.O_RDWR:
-                if callers.is_installed(path) or (has_kernel and path in self._scripts):
+                if callers.is_installed(path) or (has_kernel and path in self.session.scripts):
                     return
             elif event == "os.listdir":
                 is_search = has_kernel and path in self._import_roots and callers.is_import_system(callers.caller())
@@ -153,10 +170,10 @@ class _FileTraps:
             wrapping.replace(module, name, wrapping.noting_keywords, {"follow_symlinks": False})
         for name in ("mkfifo", "mknod"):
             wrapping.replace(module, name, wrapping.checked, lambda *a, **k: self.guard().on_make_node(*a, **k))
-        if self._sees_every_stat or "/" not in self.session.rules.shown:
+        if self._sees_every_stat or "/" not in self.session.shown:
             wrapping.replace(module, "stat", self._wrap_stat, True)
             wrapping.replace(module, "lstat", self._wrap_stat, False)
-        if self.session.files.has_ignores:
+        if self._hides_names:
             from pinfold._python.files import hiding
 
             hiding.patch(module, self.guard())
@@ -269,7 +286,7 @@ def _start_program(original: "Function", /, *args: object, **kwargs: object) -> 
 def _on_system(arguments: "tuple[Any, ...]") -> None:
     from pinfold._python.calls import programs
 
-    programs.judge("os.system", ["/bin/sh"])
+    programs.judge("os.system", ["/bin/sh"], ["sh", "-c", arguments[0]])
 
 
 def _on_find_class(_: object) -> None:
@@ -288,22 +305,59 @@ def _reload(original: "Function", /, *args: object, **kwargs: object) -> object:
 # Events that need no decision
 
 
-def _explain_uncaught(file_traps: _FileTraps, error: object) -> None:
+def _explain_uncaught(file_traps: _FileTraps, error: object) -> bool:
+    """True if the traceback will show a refusal."""
     session = file_traps.session
-    if not isinstance(error, Exception) or hasattr(error, "denial"):
-        return
+    if not isinstance(error, Exception | BaseExceptionGroup):
+        return False
     number = error.errno if isinstance(error, OSError) else None
     # These come first, because without a descriptor no module can be loaded.
     if isinstance(number, int) and (rule := session.policy.rule_for(_LIMIT_BEHIND.get(number, ""))):
         error.add_note(f"pinfold: the limit is '{rule.text}' ({rule.origin}); raise it to allow more")
-    elif session.kernel:
-        try:
-            last_database = file_traps.guard().last_database
-            from pinfold._python.uncaught import note_for
-        except (ImportError, OSError):
-            return
-        if note := note_for(error, session, last_database):
-            error.add_note(note)
+        return False
+    try:
+        last_database = file_traps.guard().last_database
+        from pinfold._python import uncaught
+    except (ImportError, OSError):
+        return False
+    return uncaught.explain(error, session, last_database)
+
+
+def _trap_ends_of_threads(module: "ModuleType", file_traps: _FileTraps) -> None:
+    """Not through `threading.excepthook`, which a program may replace."""
+
+    def make_hook(original: "Function") -> "Function":
+        print_traceback = original()
+
+        def invoke_excepthook(thread: "Any") -> None:
+            is_refusal = _explain_uncaught(file_traps, sys.exception())
+            print_traceback(thread)
+            if is_refusal:
+                from pinfold._python.hangs import deadlock
+
+                deadlock.watch(thread.name)
+
+        return invoke_excepthook
+
+    wrapping.replace(module, "_make_invoke_excepthook", wrapping.around, make_hook)
+
+
+def _trap_pool_workers(module: "ModuleType") -> None:
+    from pinfold._python.hangs import pools
+
+    wrapping.replace(module, "worker", wrapping.around, pools.worker)
+    wrapping.replace(module, "get_context", wrapping.around, pools.get_context)
+
+
+def _report_native_code(arguments: "tuple[Any, ...]") -> None:
+    """The summary of a failed run says that such code may have met refusals that nobody saw."""
+    name, file = arguments[:2]
+    if file and (name in _OPENING_FILES or name.partition(".")[0] not in sys.stdlib_module_names):
+        hook.off("import", _report_native_code)
+        from pinfold._events import Event
+        from pinfold._python import denials
+
+        denials.report(Event("native", name))
 
 
 def _speed_up_deepcopy_when_used() -> None:

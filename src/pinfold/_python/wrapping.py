@@ -38,6 +38,7 @@ _MODULE = type(sys)
 _EXTERNAL = sys.modules["_frozen_importlib_external"]
 
 _patches: "dict[str, list[Callable[[ModuleType], object]]]" = {}
+retried: dict[str, list[str]] = {}  # By module, the functions that are called again after EINTR.
 _kept_for_exit: "dict[str, ModuleType]" = {}
 _keywords_by_thread: "dict[int, dict[str, object]]" = {}
 
@@ -98,6 +99,29 @@ def around(original: "Function", body: "Function") -> "Function":
     return replacement
 
 
+def retrying(original: "Function") -> "Function":
+    """A replacement that calls the function again if a signal has interrupted it. The signal's handler runs between."""
+
+    def replacement(*args: object, **kwargs: object) -> object:
+        try:
+            while True:
+                try:
+                    return original(*args, **kwargs)
+                except InterruptedError:
+                    continue
+        except BaseException as error:
+            hide_frames(error)
+            raise
+
+    replacement.__name__ = original.__name__
+    return replacement
+
+
+def add_retries(module: "ModuleType") -> None:
+    for name in retried[module.__name__]:
+        replace(module, name, lambda inner: inner)
+
+
 def noting_keywords(original: "Function", implied: "dict[str, object]") -> "Function":
     """A replacement for a function whose audit event leaves out its keyword arguments. `keywords` then has them."""
 
@@ -131,7 +155,8 @@ def replace(module: "ModuleType", name: str, make: "Callable[..., Function]", *d
     original = vars(module).get(name)
     if original is None or type(original) is Disguise:
         return
-    wrapper = vars(module)[name] = Disguise(original, make(original, *details))
+    inner = retrying(original) if name in retried.get(module.__name__, ()) else original
+    wrapper = vars(module)[name] = Disguise(original, make(inner, *details))
     facade = getattr(sys.modules.get(_FACADES.get(module.__name__, "")), "__dict__", {})
     for alias in (name, "_" + name):
         if facade.get(alias) is original:

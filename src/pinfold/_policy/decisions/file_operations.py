@@ -35,6 +35,13 @@ class NamesBelow(Fact):
         self.path = path
 
 
+class ResolvesTo(Fact):
+    """A pair: where a path with symbolic links in it leads now, and the links on the way. A loop leads to ""."""
+
+    def __init__(self, path: str) -> None:
+        self.path = path
+
+
 class IsOwnSocket(Fact):
     """Whether a process of this sandbox bound the Unix socket at the path, and still holds it."""
 
@@ -42,21 +49,32 @@ class IsOwnSocket(Fact):
         self.path = path
 
 
-def _answer(rules: Rules, facts: Facts, denial: Denial | None, path: str, expects: str) -> Allow | Deny:
+def _answer(
+    rules: Rules,
+    facts: Facts,
+    denial: Denial | None,
+    path: str,
+    expects: str,
+    *,
+    is_exclusive: bool = False,
+    is_nameless: bool = False,
+) -> Allow | Deny:
     """Chooses the error for a denial. Where the call would fail in any case, that is the call's own error."""
     if denial is None:
         return ALLOW
     if rules.files.is_hidden(path):
         is_absent = expects == _EXISTING and facts[KindOf(path)] == MISSING
         return Deny(denial, errno.ENOENT, is_hidden=True, fails_anyway=is_absent)
-    if expects == _EITHER:
-        return Deny(denial, errno.EACCES)
-    exists = facts[KindOf(path)] != MISSING
-    if expects == _EXISTING:
-        return Deny(denial, errno.EACCES if exists and rules.shows(path) else errno.ENOENT, fails_anyway=not exists)
-    if exists and rules.shows(path):  # `makedirs` counts on this error from the directories that lead to its own.
-        return Deny(denial, errno.EEXIST, fails_anyway=True)
-    return Deny(denial, errno.EACCES)
+    kind = facts[KindOf(path)]
+    if expects == _EXISTING and kind == MISSING:
+        return Deny(denial, errno.ENOENT, fails_anyway=True)
+    if expects == _NEW and kind != MISSING and rules.shows(path):
+        return Deny(denial, errno.EEXIST, fails_anyway=True)  # `makedirs` counts on this from the directories above.
+    from pinfold._policy.decisions.suggestions import with_lasting_rule
+
+    is_new = expects != _EXISTING and kind in (MISSING, UNKNOWN)
+    denial = with_lasting_rule(denial, rules.files, is_new=is_new, is_exclusive=is_exclusive, is_nameless=is_nameless)
+    return Deny(denial, errno.ENOENT if expects == _EXISTING and not rules.shows(path) else errno.EACCES)
 
 
 class _OnPath:
@@ -69,16 +87,34 @@ class _OnPath:
 class Open:
     """Opening a file, or listing a directory. Truncating and creating are writing."""
 
-    __slots__ = ("creates", "path", "writes")
+    __slots__ = ("creates", "exclusive", "path", "writes")
 
-    def __init__(self, path: str, *, writes: bool = False, creates: bool = False) -> None:
+    def __init__(self, path: str, *, writes: bool = False, creates: bool = False, exclusive: bool = False) -> None:
         self.path = path
         self.writes = writes or creates
         self.creates = creates
+        self.exclusive = exclusive  # O_EXCL. It changes only the suggested rule.
 
     def judge(self, rules: Rules, facts: Facts) -> Allow | Deny:
         denial = rules.files.deny_write(self.path) if self.writes else rules.files.deny_list(self.path)
-        return _answer(rules, facts, denial, self.path, _EITHER if self.creates else _EXISTING)
+        if denial and not (self.writes or denial.rule) and _is_behind_changed_link(rules, facts, self.path):
+            return ALLOW
+        expects = _EITHER if self.creates else _EXISTING
+        return _answer(rules, facts, denial, self.path, expects, is_exclusive=self.exclusive)
+
+
+def _is_behind_changed_link(rules: Rules, facts: Facts, path: str) -> bool:
+    """Whether a rule's path leads here since the host has changed a link, as Kubernetes does to update a Secret."""
+    files = rules.files
+    for grant in files.exposed.values():
+        if grant.rule and grant.rule.value != grant.path:
+            now, links = facts[ResolvesTo(grant.rule.value)]
+            if now and now != "/" and is_within(path, now) and not files.deny_read(grant.path + path[len(now) :]):
+                # What lies in /proc depends on who looks, and a link that the program can write is not the host's.
+                places = (now, *links)
+                if not any(is_within(place, "/proc") for place in places) and all(map(files.deny_write, links)):
+                    return True
+    return False
 
 
 class Stat(_OnPath):
@@ -103,7 +139,8 @@ class MakeNode(_OnPath):
 
 class MakeSymlink(_OnPath):
     def judge(self, rules: Rules, facts: Facts) -> Allow | Deny:
-        return _answer(rules, facts, rules.files.deny_link(self.path), self.path, _NEW)
+        denial = rules.files.deny_change(self.path) or rules.files.deny_redirect(self.path)
+        return _answer(rules, facts, denial, self.path, _NEW, is_nameless=True)
 
 
 class Change(_OnPath):

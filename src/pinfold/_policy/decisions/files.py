@@ -57,6 +57,7 @@ class FileRules:
         directory: str,
         learning: bool = False,
         home: str = "",
+        foldable: "Iterable[tuple[str, str]]" = (),
     ) -> None:
         """`protected` maps what no rule makes writable to the reason; `links` are those that lead to a grant."""
         self.grants = tuple(grants)
@@ -67,6 +68,7 @@ class FileRules:
         self.directory = directory
         self.learning = learning
         self.home = home
+        self.foldable = list(foldable)  # For suggestions only: see `suggestions.foldable_directories`.
         self.exposed: dict[str, Grant] = {}
         self._always: dict[str, Grant] = {}
         self._programs: dict[str, Grant] = {}
@@ -160,14 +162,6 @@ class FileRules:
             return Denial("write", path, "a link here would turn a path of the policy to another place")
         return None
 
-    def deny_link(self, path: str) -> Denial | None:
-        """Making a symbolic link. No rule may name the link itself, so its directory is suggested."""
-        denial = self.deny_change(path)
-        if denial and denial.suggestion:
-            suggestion = self._suggest("expose-rw", path.rpartition("/")[0] or "/")
-            return Denial("write", path, denial.reason, suggestion, denial.rule, denial.origin)
-        return denial or self.deny_redirect(path)
-
     def deny_exec(self, path: str) -> Denial | None:
         if _deepest(self._programs, path) or self.learning:
             return self._deny_hidden("exec", path)
@@ -235,7 +229,7 @@ class FileRules:
         position = {id(rule): index for index, rule in enumerate(rules)}
         grants = [(g.path, g.access, g.kind, g.purpose, position[id(g.rule)] if g.rule else -1) for g in self.grants]
         ignores = [position[id(rule)] for rule in self.ignores]
-        return grants, ignores, self.protected, self.links, self.directory, self.learning, self.home
+        return grants, ignores, self.protected, self.links, self.directory, self.learning, self.home, self.foldable
 
     @classmethod
     def from_data(cls, data: "tuple[Any, ...]", rules: "Iterable[Rule]") -> "FileRules":

@@ -10,8 +10,10 @@ from pinfold._errors import Denial, RuleApiPermissionError, RuleFileNotFoundErro
 from pinfold._os import python_command
 from pinfold._policy.decisions import Deny
 from pinfold._policy.decisions.file_operations import Execute
+from pinfold._policy.rule import quote
 from pinfold._python import denials, environment
 from pinfold._python.calls import guard
+from pinfold._python.calls.shell_words import programs_in
 from pinfold._python.files.locating import decide, locate, text_of
 
 TYPE_CHECKING = False
@@ -21,24 +23,24 @@ if TYPE_CHECKING:
 
     from pinfold._python.wrapping import Function
 
-_INTERPRETER = locate(sys.executable)
+_SHELLS = ("sh", "bash")
 
 
 def execv(original: "Function", path: "Any", argv: "Any", /) -> object:
-    return original(path, _arguments(judge("os.execv", [path]), argv))
+    return original(path, _arguments(judge("os.execv", [path], argv), argv))
 
 
 def execve(original: "Function", path: "Any", argv: "Any", env: "Any") -> object:
-    return original(path, _arguments(judge("os.execve", [path]), argv), _variables(env))
+    return original(path, _arguments(judge("os.execve", [path], argv), argv), _variables(env))
 
 
 def posix_spawn(original: "Function", path: "Any", argv: "Any", env: "Any", /, **options: object) -> object:
-    return original(path, _arguments(judge("os.posix_spawn", [path]), argv), _variables(env), **options)
+    return original(path, _arguments(judge("os.posix_spawn", [path], argv), argv), _variables(env), **options)
 
 
 def posix_spawnp(original: "Function", path: "Any", argv: "Any", env: "Any", /, **options: object) -> object:
     directories = [""] if "/" in text_of(path) else os.get_exec_path()
-    program = judge("os.posix_spawnp", [os.path.join(directory, text_of(path)) for directory in directories])
+    program = judge("os.posix_spawnp", [os.path.join(directory, text_of(path)) for directory in directories], argv)
     return original(path, _arguments(program, argv), _variables(env), **options)
 
 
@@ -53,7 +55,9 @@ def fork_exec(
     /,
     *rest: object,
 ) -> object:
-    program = judge("_posixsubprocess.fork_exec", [os.path.join(text_of(cwd or ""), text_of(path)) for path in paths])
+    program = judge(
+        "_posixsubprocess.fork_exec", [os.path.join(text_of(cwd or ""), text_of(path)) for path in paths], argv
+    )
     if env is not None:
         variables = environment.complete(dict(entry.partition(b"=")[::2] for entry in env), guard.session())
         env = [name + b"=" + value for name, value in variables.items()]
@@ -69,7 +73,7 @@ STAND_INS: "dict[str, Function]" = {
 }
 
 
-def judge(function: str, candidates: "Sequence[Any]") -> str:
+def judge(function: str, candidates: "Sequence[Any]", argv: "Any") -> str:
     """Raise unless the function may start the first of these that exists. Returns that program, or ""."""
     session, names = guard.session(), guard.chain(function)
     policy, paths = session.policy, [path for path in map(locate, candidates) if path]
@@ -82,13 +86,13 @@ def judge(function: str, candidates: "Sequence[Any]") -> str:
         if paths
         else ""
     )
-    # A shell is of little use without the programs that it starts, so for it the call's own rule is the advice.
-    if refusal and (refusal.rule or name == "sh" or not paths):
+    if refusal and (refusal.rule or not paths):
         raise RuleApiPermissionError(denials.record(refusal))
+    if name in _SHELLS and (refusal or (found and _denial_of(found[0]))):
+        raise RuleApiPermissionError(denials.record(_for_shell(name, argv, names[-1], refusal), [*found, ""][0]))
     if found:
-        denial = _denial_of(found[0]) or refusal
-        if denial:
-            raise RuleApiPermissionError(denials.record(_through(denial, names[-1]), found[0]))
+        if denial := _denial_of(found[0]) or refusal:
+            raise _error(_through(denial, names[-1], _portable_name(found[0], name)), found[0], names)
         guard.learn(policy, names)
         if policy.learning:
             denials.learn("exec", found[0])
@@ -98,9 +102,28 @@ def judge(function: str, candidates: "Sequence[Any]") -> str:
         # Whether it is missing or only out of sight, code that probes for a program expects FileNotFoundError.
         denial = _denial_of(f"/usr/bin/{name}" if len(paths) > 1 else paths[0]) or refusal
         if denial:
-            denial = _through(denial.with_target(name if len(paths) > 1 else paths[0]), names[-1])
-            raise either(RuleApiPermissionError, RuleFileNotFoundError)(denials.record(denial))
+            denial = _through(denial.with_target(name if len(paths) > 1 else paths[0]), names[-1], "")
+            raise _error(denial, "", names, either(RuleApiPermissionError, RuleFileNotFoundError))
     return ""
+
+
+def _error(denial: Denial, path: str, names: list[str], kind: "Any" = RuleApiPermissionError) -> OSError:
+    """An `exec` rule covers the call that starts the program, but not what a pool of processes needs besides."""
+    error: OSError = kind(denials.record(denial, path if denial.action == "exec" else ""))
+    if denial.action == "exec" and (later := guard.deny_later_needs(guard.session().policy, names)):
+        denials.add_other(error, later)
+    return error
+
+
+def _for_shell(shell: str, argv: "Any", function: str, refusal: Denial | None) -> Denial:
+    """A shell is of little use without the programs that its command starts, so they are named with it."""
+    words = [text_of(word) for word in argv] if isinstance(argv, list | tuple) else []
+    named = [rule.value for rule in guard.session().policy.rules_for("exec")]
+    wanted = [shell, *(programs_in(words[2]) if words[1:2] == ["-c"] and words[2:] else ())]
+    rule = "exec=" + ", ".join(quote(name) for name in dict.fromkeys(wanted) if name not in named)
+    if refusal and function == "os.system":  # It returns a status, so a refusal inside the shell would pass unseen.
+        return Denial("call", refusal.target, f"{refusal.reason}; narrower than that is '{rule}'", refusal.suggestion)
+    return Denial("exec", shell, f"no exec rule names this program, which {function} would start", rule)
 
 
 def _denial_of(program: str) -> Denial | None:
@@ -108,15 +131,23 @@ def _denial_of(program: str) -> Denial | None:
     return answer.denial if isinstance(answer, Deny) else None
 
 
-def _through(denial: Denial, function: str) -> Denial:
+def _portable_name(program: str, name: str) -> str:
+    """A bare name that finds the program on other hosts too, as `learn` would write it. "" if there is none."""
+    if program == locate(sys.executable):
+        return "python"
+    return name if any(locate(f"{directory}/{name}") == program for directory in ("/usr/bin", "/bin")) else ""
+
+
+def _through(denial: Denial, function: str, name: str) -> Denial:
     if denial.action != "exec" or denial.rule:
         return denial
-    return Denial("exec", denial.target, f"{denial.reason}, which {function} would start", denial.suggestion)
+    suggestion = f"exec={quote(name)}" if name else denial.suggestion
+    return Denial("exec", denial.target, f"{denial.reason}, which {function} would start", suggestion)
 
 
 def _arguments(program: str, argv: "Any") -> object:
     name = os.path.basename(program)
-    is_python = program == _INTERPRETER or (name.startswith("python") and not name[6:].strip("0123456789.dt"))
+    is_python = program == locate(sys.executable) or (name.startswith("python") and not name[6:].strip("0123456789.dt"))
     if not is_python or not isinstance(argv, list | tuple) or not argv:
         return argv
     words = [text_of(word) for word in argv[1:]]

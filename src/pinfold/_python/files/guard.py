@@ -152,7 +152,8 @@ class FileGuard:
             self.require(operations.Stat(name.path), name)
             return
         writes = known is self.writable
-        is_settled = self.require(operations.Open(name.path, writes=writes, creates=creates), name) and self.learn(
+        operation = operations.Open(name.path, writes=writes, creates=creates, exclusive=bool(flags & os.O_EXCL))
+        is_settled = self.require(operation, name) and self.learn(
             "write" if writes else "read", name, "create" if creates else ""
         )
         if is_settled and self.session.kernel and dir_fd is None and type(given) is str and not flags & os.O_NOFOLLOW:

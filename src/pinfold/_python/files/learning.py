@@ -31,7 +31,8 @@ def report_access(session: "Session", action: str, path: str, detail: str, given
         action = "list" if kind == DIRECTORY and action == "read" else action
     elif detail not in ("create", "mkdir") or not exists(os.path.dirname(path)):
         return False
-    denials.learn(action, path, detail, given)
+    # The learner matches the import system's listings one for one with the kernel's, to tell them from native code's.
+    denials.learn(action, path, detail, given, every_time=(action, detail) == ("list", "import"))
     return detail != "import"
 
 

@@ -1,9 +1,15 @@
 """Imports, judged by who asks: the program's own need a rule, and a library's come with it.
 
 No audit event marks the import of a module that is already loaded, so the ways in are wrapped: `__import__`, the
-function behind `importlib.import_module`, and `module_from_spec`. None depends on `sys.meta_path`.
+function behind `importlib.import_module`, and `module_from_spec`. None depends on `sys.meta_path`. A lazy
+import is judged at its statement, through the filter that CPython has for those.
+
+A library may also import one of the program's own modules, as Django does its settings. That needs no rule in itself,
+but the source is readable only if a rule names the module. importlib would take an unreadable module for a missing one,
+so its search is wrapped too.
 """
 
+import os
 import sys
 
 from pinfold._python import callers, wrapping
@@ -32,10 +38,45 @@ _PYTEST_IMPORTS, _PYTEST_MARK = ("builtins", "_pytest.assertion.rewrite"), "@py_
 def install(session: "Session") -> None:
     policy = session.policy
     if policy.learning or not policy.import_rule("*"):
-        guard = _ImportGuard(policy)
+        guard = _ImportGuard(session)
         wrapping.on_load("builtins", lambda module: wrapping.replace(module, "__import__", guard.wrap_import))
         for name in ("_frozen_importlib", "importlib._bootstrap", "importlib.util"):
             wrapping.on_load(name, guard.patch_importlib)
+        if hasattr(sys, "set_lazy_imports_filter"):
+            guard.filter_lazy_imports(sys)
+    if not policy.learning:
+        for name in ("_frozen_importlib", "importlib._bootstrap"):
+            wrapping.on_load(name, lambda module: wrapping.replace(module, "_find_spec", _wrap_search, session))
+
+
+def _wrap_search(original: "Function", session: "Session") -> "Function":
+    @wrapping.as_import_machinery
+    def _find_spec(name: "Any", path: "Any", target: object = None) -> object:
+        spec = original(name, path, target)
+        if type(name) is str and (source := _own_source(name, path, spec)):
+            from pinfold._python.imports import refusals
+
+            # `importlib.util.find_spec` only asks, and its caller expects no exception.
+            is_import = sys._getframe(1).f_code.co_name == "_find_and_load_unlocked"
+            if (error := refusals.for_unreadable(session, name, source, is_found=spec is not None)) and is_import:
+                raise error
+        return spec
+
+    return _find_spec
+
+
+def _own_source(name: str, path: "Any", spec: "Any") -> str:
+    """The file or directory outside the installation that plain Python would import under this name, if any."""
+    if spec is not None:
+        origin = getattr(spec, "origin", None) if getattr(spec, "has_location", False) else None
+        return origin if type(origin) is str and not callers.is_installed(origin) else ""
+    for entry in sys.path if path is None else path:
+        if type(entry) is str and not callers.is_installed(entry + "/"):
+            stem = os.path.join(entry, name.rpartition(".")[2])
+            for source in (stem + "/__init__.py", stem + ".py", stem + "/"):
+                if os.access(source, os.F_OK):
+                    return source
+    return ""
 
 
 class _OpenToAll(dict[str, bool]):
@@ -50,8 +91,9 @@ class _OpenToAll(dict[str, bool]):
 
 
 class _ImportGuard:
-    def __init__(self, policy: "Policy") -> None:
-        self.policy = policy
+    def __init__(self, session: "Session") -> None:
+        self.session = session
+        self.policy = session.policy
         # Library namespaces by file name, to spare their many imports a closer look.
         self.libraries: dict[str, object] = {}
 
@@ -73,6 +115,8 @@ class _ImportGuard:
                     if frame is None or not self.needs_rule(frame):
                         return original(name, globals, locals, fromlist, level)
                 if not isinstance(name, str) or not isinstance(level, int) or _is_injected(frame, name):
+                    return original(name, globals, locals, fromlist, level)
+                if _is_lazy_import_of_library(frame, globals):
                     return original(name, globals, locals, fromlist, level)
                 if _is_from_c(frame, globals, locals, fromlist):
                     original(name, globals, locals, fromlist, level)
@@ -125,6 +169,31 @@ class _ImportGuard:
 
         return module_from_spec
 
+    def filter_lazy_imports(self, module: "Any") -> None:
+        """The program's own filter, if it sets one, is asked after ours."""
+        own_filter = [module.get_lazy_imports_filter()]
+
+        def judge_statement(importer: str, name: str, fromlist: "Sequence[str] | None") -> object:
+            try:
+                if self.needs_rule(sys._getframe(1)):
+                    from pinfold._python.imports import refusals
+
+                    if not refusals.is_absent(self.session, name):  # Else it fails at its first use, if there is one.
+                        self.learn(self.judge(name, fromlist or ()))
+                return own_filter[0] is None or own_filter[0](importer, name, fromlist)
+            except BaseException as error:
+                hide_frames(error)
+                raise
+
+        def set_filter(original: "Function", chosen: object) -> None:
+            original(chosen)  # It refuses what is not callable.
+            own_filter[0] = chosen
+            original(judge_statement)
+
+        module.set_lazy_imports_filter(judge_statement)
+        wrapping.replace(module, "set_lazy_imports_filter", wrapping.around, set_filter)
+        wrapping.replace(module, "get_lazy_imports_filter", wrapping.around, lambda original: own_filter[0])
+
     def needs_rule(self, frame: "FrameType | None") -> bool:
         if frame is None:
             return False
@@ -138,12 +207,11 @@ class _ImportGuard:
 
     def judge(self, module: str, names: "Sequence[object]") -> str:
         """Raise unless the module is allowed, or each name that is taken from it is an allowed submodule."""
-        denial = self.policy.deny_import(module) if module else None
-        if denial and not (names and not any(self.policy.deny_import(f"{module}.{name}") for name in names)):
-            from pinfold._errors import RuleModuleNotFoundError
-            from pinfold._python import denials
+        if module and self.policy.deny_import(module):
+            from pinfold._python.imports import refusals
 
-            raise RuleModuleNotFoundError(denials.record(denial))
+            if error := refusals.for_import(self.session, module, names):
+                raise error
         return module
 
     def learn(self, module: str) -> None:
@@ -186,6 +254,16 @@ def _is_from_c(frame: "FrameType", globals: object, locals: object, fromlist: ob
         and not fromlist
         and globals is locals is frame.f_globals
         and not {"__import__", "globals"}.issubset(frame.f_code.co_names)
+    )
+
+
+def _is_lazy_import_of_library(frame: "FrameType", namespace: object) -> bool:
+    """A lazy import takes place in the frame that first uses its name, which may be the program's."""
+    return (
+        namespace is not frame.f_globals
+        and type(namespace) is dict
+        and "__import__" not in frame.f_code.co_names
+        and any(type(value).__name__ == "lazy_import" for value in tuple(namespace.values()))
     )
 
 

@@ -7,7 +7,6 @@ afterwards if the supervisor refuses. Alone, it goes by what this process has do
 
 import _socket
 import os
-import sys
 
 from pinfold._errors import Denial, RulePermissionError, RuleSocketConnectionRefusedError
 from pinfold._facts import name_files
@@ -34,6 +33,7 @@ _ANY = {_socket.AF_INET: "0.0.0.0", _socket.AF_INET6: "::"}
 _PROTOCOLS = {_socket.SOCK_STREAM: "tcp", _socket.SOCK_DGRAM: "udp"}
 _TYPE_WITHOUT_FLAGS = 0xF
 _MAX_REMEMBERED = 4096
+_NO_UDP = "no net rule allows any UDP; the rule below reaches nothing, but lets the next run name its destination"
 # Subclasses such as socket.socket turn these into enums, slowly, or may say what they like.
 _family_of, _type_of = _socket.socket.family.__get__, _socket.socket.type.__get__
 
@@ -67,14 +67,15 @@ class NetworkGuard:
         if family not in _IP or protocol is None:
             denial = Denial("connect", f"socket({family:d}, {kind:d})", "only TCP, UDP and Unix sockets can be allowed")
         elif protocol == "udp" and self.session.kernel and not self.policy.allows_udp:
-            denial = Denial("connect", "udp", "no net rule allows any UDP", "net=ALLOW|udp|HOST|PORT|OUT")
+            denial = Denial("connect", "udp", _NO_UDP, "net=ALLOW|udp|127.0.0.1|0|OUT")
         else:
             return
         raise RulePermissionError(denials.record(denial))
 
     def on_lookup(self, arguments: "tuple[Any, ...]") -> None:
         if type(host := arguments[0]) is not str or host not in numeric_hosts:
-            self.lookups.refuse(self.lookups.deny(host_text(host)))
+            denial = self.lookups.deny(host_text(host))
+            self.lookups.refuse(denial and _with_service(denial, *arguments[1:4]))
 
     def on_reverse_lookup(self, arguments: "tuple[Any, ...]") -> None:
         self.lookups.refuse(self.lookups.deny_reverse(host_text(arguments[0])))
@@ -122,7 +123,8 @@ class NetworkGuard:
         host = host_text(address[0])
         if not host or host == "<broadcast>" or "\0" in host or is_numeric(host):
             return address
-        return (_socket.getaddrinfo(host, None, family, _socket.SOCK_STREAM)[0][4][0], *address[1:])
+        port = address[1] if len(address) > 1 and type(address[1]) is int and 0 <= address[1] <= 65535 else None
+        return (_socket.getaddrinfo(host, port, family, _type_of(sock))[0][4][0], *address[1:])
 
     def bound(self, sock: "Any", address: object) -> None:
         if _family_of(sock) == _socket.AF_UNIX:
@@ -198,8 +200,7 @@ class NetworkGuard:
             unanswered = self.lookups.refresh(fact.look_up, fact.afresh)
             return self.lookups.names_for(fact.address), unanswered
         if isinstance(fact, operations.FormerNamesOf):
-            listed = [] if sys.is_finalizing() else name_files.hosts_file_names(fact.address)  # `open` is gone by then.
-            return self.lookups.former_names_for(fact.address) + listed
+            return self.lookups.former_names_for(fact.address) + name_files.hosts_file_names(fact.address)
         if isinstance(fact, operations.NameServers):
             return name_files.name_servers()
         if isinstance(fact, operations.OwnListeners):
@@ -223,6 +224,19 @@ class NetworkGuard:
 
 def _target(endpoint: "Endpoint") -> str:
     return "|".join(map(str, endpoint))
+
+
+def _with_service(denial: Denial, port: "Any" = None, _: object = None, kind: object = 0) -> Denial:
+    """Suggest the protocol and the port that the name is looked up for, so that the connection is allowed too."""
+    protocol, service = "udp" if kind == _socket.SOCK_DGRAM else "tcp", host_text(port) or str(port)
+    try:
+        number = int(service) if service.isdecimal() else _socket.getservbyname(service, protocol)
+    except (OSError, ValueError):
+        return denial
+    if not (denial.suggestion and 0 < number <= 65535):
+        return denial
+    host = denial.suggestion.split("|")[2]
+    return Denial(denial.action, denial.target, denial.reason, f"net=ALLOW|{protocol}|{host}|{number}|OUT")
 
 
 def _needs_rule(answer: Allow | Deny) -> bool:

@@ -64,7 +64,7 @@ class Lookups:
         # Any other reverse lookup is open only where every name may be looked up.
         if name_files.is_in_hosts_file(host) or self.names_for(host) or not self.deny("reverse.in-addr.arpa"):
             return None
-        return Denial("lookup", host, "no net rule allows reverse lookups", "net=ALLOW|tcp|@public|443|OUT")
+        return Denial("lookup", host, "a reverse lookup needs a rule that reaches every public host")
 
     def refuse(self, denial: Denial | None) -> None:
         if denial:

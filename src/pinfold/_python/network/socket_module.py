@@ -55,13 +55,13 @@ def _connect(original: "Function", self: "Any", address: object, /) -> object:
 
 def _bind(original: "Function", self: "Any", address: object, /) -> None:
     address = _guard().numeric(self, address)
-    original(self, address)
+    wrapping.retrying(original)(self, address)
     _guard().bound(self, address)
 
 
 def _listen(original: "Function", self: "Any", /, *backlog: object) -> None:
     _guard().check_listen(self)
-    original(self, *backlog)
+    wrapping.retrying(original)(self, *backlog)
     _guard().listening(self)
 
 

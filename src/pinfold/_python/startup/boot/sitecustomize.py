@@ -18,6 +18,12 @@ def _enter(directory: "str | None") -> None:
     """Join the session and install the guards, or end the process: `site` would print an error and carry on."""
     try:
         if sys.hexversion < 0x030B0000:
+            if directory and os.path.exists(directory + "/too-old-notice"):  # `pinfold exec` lets it run.
+                with open(directory + "/too-old-notice") as file:
+                    notice = file.read()
+                sys.stderr.write(notice and "pinfold: warning: " + sys.executable + ": " + notice + "\n")
+                sys.path[:] = [entry for entry in sys.path if entry != _HERE]
+                return
             raise RuntimeError("Python 3.11 or later is needed")
         if not directory:
             raise RuntimeError("PINFOLD_SESSION is not set")

@@ -1,0 +1,119 @@
+"""Which path a suggested `expose-` rule names. The learner chooses its paths by the same tests.
+
+A suggestion must work on the next run, and must be no wider than what `learn` would write. The refused path itself is
+the first choice. Its directory takes its place if the name will be another next time, or if the learner would fold the
+directory's files into one rule. A directory such as `~` or `/tmp` is never suggested.
+"""
+
+from pinfold._errors import Denial
+from pinfold._policy.decisions.files import FileRules, is_within
+from pinfold._policy.rule import matches
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable, Iterable
+
+MANY = 5  # Files in one directory, from which on one rule for the directory is better.
+CONTROL_GROUPS = "/sys/fs/cgroup"
+
+_MAX_NAMES_CHECKED = 1000
+_PLACEHOLDERS = (".gitkeep", ".gitignore")
+_KERNEL_DIRECTORIES = ("/proc", "/sys", "/dev")
+_SYSTEM_DIRECTORIES = """/ /boot /dev /etc /home /media /mnt /opt /proc /root /run /srv /sys /tmp /usr /usr/local /var
+    /var/lib /var/log /var/run /var/tmp""".split()
+_HOME_DIRECTORIES = (".cache", ".config", ".local", ".local/share", ".local/state")
+_SECRET_FILES = """.env .env.* .ssh .aws .azure .gnupg .kube .docker .netrc .pgpass .pypirc .npmrc .git-credentials
+    gcloud credentials credentials.* secrets secrets.* id_rsa id_ecdsa id_ed25519 shadow *.pem *.key *.p12
+    *.pfx""".split()
+_DIGIT, _HEX = "[0-9]", "[0-9a-f]"
+_DATED = (_DIGIT * 5, "[-_:.]".join([_DIGIT * 2] * 3))
+
+
+def is_broad(path: str, home: str) -> bool:
+    """Whether a directory holds far more than any one program's files."""
+    if home and (is_within(home, path) or path.removeprefix(home + "/") in _HOME_DIRECTORIES):
+        return True
+    return path in _SYSTEM_DIRECTORIES
+
+
+def looks_secret(path: str) -> bool:
+    return any(matches(pattern, name) for name in path.split("/") for pattern in _SECRET_FILES)
+
+
+def may_stand_for_its_files(directory: str, files: FileRules) -> bool:
+    if is_broad(directory, files.home) or any(is_within(directory, top) for top in _KERNEL_DIRECTORIES):
+        return False
+    return directory == files.directory or not is_within(files.directory, directory)
+
+
+def is_dated(name: str) -> bool:
+    """Whether it holds a date, a time, a long counter or a hash, so that the next run will use another name."""
+    if any(matches(f"*{pattern}*", name) for pattern in _DATED):
+        return True
+    return matches(f"*{_HEX * 12}*", name) and any(map(str.isdigit, name))
+
+
+def is_temporary(name: str, is_exclusive: bool) -> bool:
+    """Whether it looks made up on the spot. `mkstemp` creates exclusively, and draws six letters of either case."""
+    words = "".join(character if character.isalnum() else " " for character in name).split()
+    if any(len(word) >= 9 and word.startswith("tmp") and any(map(str.isdigit, word)) for word in words):
+        return True
+    if {"tmp", "temp", "part"} & set(words) and (is_dated(name) or matches(f"*{_DIGIT * 3}*", name)):
+        return True
+    return is_exclusive and any(len(word) >= 6 and matches("*[a-z0-9][A-Z]*", word[-6:]) for word in words)
+
+
+def foldable_directories(files: FileRules, names_in: "Callable[[str], Iterable[str]]") -> list[tuple[str, str]]:
+    """Each (key, directory) for which one more refused file would make the learner name the directory.
+
+    The launcher asks this, since the sandbox may not list such a directory. `names_in` may raise `OSError`.
+    """
+    named: dict[tuple[str, str], set[str]] = {}
+    for path, grant in files.exposed.items():
+        directory, _, name = path.rpartition("/")
+        named.setdefault(("expose-rw" if grant.access == "write" else "expose-ro", directory), set()).add(name)
+    found = []
+    for (key, directory), names in named.items():
+        has_many = len(names) + 1 >= MANY
+        if not (has_many or key == "expose-rw") or directory == files.directory or not directory:
+            continue
+        if may_stand_for_its_files(directory, files) and not looks_secret(directory.rpartition("/")[2]):
+            try:
+                others = (name for name in names_in(directory) if name not in names and name not in _PLACEHOLDERS)
+                # With few rules, it must be an output directory: one that holds nothing but what they name.
+                if all(has_many and at < _MAX_NAMES_CHECKED and not looks_secret(n) for at, n in enumerate(others)):
+                    found.append((key, directory))
+            except OSError:
+                continue
+    return found
+
+
+def with_lasting_rule(
+    denial: Denial, files: FileRules, *, is_new: bool = False, is_exclusive: bool = False, is_nameless: bool = False
+) -> Denial:
+    """`is_nameless` says that no rule can name this path: it is a symbolic link, or is known to be temporary."""
+    path = denial.target
+    key, _, field = denial.suggestion.partition("=")
+    if denial.action not in ("read", "write") or field != files.portable(path):
+        return denial
+    directory, _, name = path.rpartition("/")
+    directory = directory or "/"
+    if is_within(path, CONTROL_GROUPS) and key == "expose-ro":  # A group's name changes with each login or container.
+        return _suggesting(denial, f"{key}={CONTROL_GROUPS}")
+    if path.startswith("/proc/") and path.split("/")[2].isdigit():
+        return _suggesting(denial, "", "; no rule can name another process, whose number changes")
+    needs_directory = is_nameless or (is_new and is_temporary(name, is_exclusive))
+    prefers_directory = (key, directory) in files.foldable or (
+        is_new and directory != files.directory and (is_dated(name) or directory.endswith("/__pycache__"))
+    )
+    if (needs_directory or prefers_directory) and may_stand_for_its_files(directory, files):
+        return _suggesting(denial, f"{key}={files.portable(directory)}")
+    if needs_directory or is_broad(path, files.home):
+        wide = directory if needs_directory else path
+        advice = f"; only a rule for all of '{wide}' would allow it, which is too wide: use a directory below it"
+        return _suggesting(denial, "", advice)
+    return denial
+
+
+def _suggesting(denial: Denial, suggestion: str, advice: str = "") -> Denial:
+    return Denial(denial.action, denial.target, denial.reason + advice, suggestion, denial.rule, denial.origin)

@@ -1,0 +1,1 @@
+"""Keeps a refusal in one thread or process from leaving the others waiting for ever."""
