@@ -83,6 +83,20 @@ def test_names_that_change_give_way_to_their_folder():
     assert learned(*events) == [f"expose-rw=./{name}" for name in ("app.db", "app.db-journal", "logs", "state")]
 
 
+def test_a_rotated_log_gives_way_to_its_directory():
+    touched("read", "logs/other.txt")
+    assert learned(*touched("write", "logs/app.log", "logs/app.log.1", detail="create")) == ["expose-rw=./logs"]
+
+
+def test_a_variable_that_another_programs_script_mentions_is_forwarded(monkeypatch):
+    monkeypatch.setenv("SHOP_REGION", "north")
+    monkeypatch.setenv("SHOP_OTHER", "x")
+    Path("server.js").write_text("console.log(process.env.SHOP_REGION)")
+    Path("data.txt").write_text("SHOP_OTHER")
+    found = learned(*touched("read", "server.js", "data.txt"))
+    assert [rule for rule in found if rule.startswith("env=")] == ["env=SHOP_REGION=${SHOP_REGION}"]
+
+
 def test_the_files_of_a_control_group_give_way_to_all_groups():
     events = [kernel("read", f"/sys/fs/cgroup/user.slice/session-7.scope/{name}") for name in ("cpu.max", "memory.max")]
     assert learned(*events) == ["expose-ro=/sys/fs/cgroup"]

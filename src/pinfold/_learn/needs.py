@@ -91,7 +91,8 @@ class Needs:
             self._pending = []
 
     def _next_run(self) -> Rules:
-        return Rules(self.policy, file_rules(self.policy, Program(sources=self._sources, import_roots=self._roots)))
+        program = Program(sources=self._sources, import_roots=self._roots, like=self._this_run.files)
+        return Rules(self.policy, file_rules(self.policy, program))
 
     def _is_in_run_directory(self, path: str) -> bool:
         return any(is_within(path, directory) for directory in self._run_directories)

@@ -29,9 +29,12 @@ class Access:
         return self.python_details == ("import",)
 
     @property
+    def is_by_python(self) -> bool:
+        return self.program.startswith(("python", "pinfold"))
+
+    @property
     def who(self) -> str:
-        is_python = self.program.startswith(("python", "pinfold"))
-        return printable(self.place or ("native code" if is_python else self.program))[:100]
+        return printable(self.place or ("native code" if self.is_by_python else self.program))[:100]
 
 
 class Observations:

@@ -110,7 +110,9 @@ class PathChooser:
             in_project = directory == self._project
             if path in temporary and in_project and _has_become_a_cache(path, written):
                 continue  # That happens only once, which is no reason to open the project.
-            is_dated = "remove" not in access.details and _GENERATED.search(os.path.basename(path))
+            stem, _, ending = path.rpartition(".")
+            is_rotated = ending.isdecimal() and stem in written
+            is_dated = is_rotated or ("remove" not in access.details and _GENERATED.search(os.path.basename(path)))
             if path in temporary or (is_dated and not in_project) or directory.endswith("/__pycache__"):
                 if self._may_stand_for(directory, writing=True):
                     path = directory
@@ -137,7 +139,7 @@ class PathChooser:
             if access.is_only_for_imports and path not in needed_for_imports:
                 continue
             # SQLite opens the directory of a database only to flush it, and carries on if it cannot.
-            if access.details == ("as a file",) and path in written_to and access.program.startswith("python"):
+            if access.details == ("as a file",) and path in written_to and access.is_by_python:
                 continue
             if self._seen.has_kernel or os.path.isdir(path):
                 found[path] = access

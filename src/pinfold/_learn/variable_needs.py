@@ -7,15 +7,14 @@ what they are known to read, and by the names that their files contain.
 import mmap
 import os
 import re
-import sys
 from collections.abc import Iterator
 
-from pinfold._facts.links import resolve
 from pinfold._learn.observations import Observations
 from pinfold._policy.review.risks import is_secret_variable
 
 _CHANGING_RESULTS = ("TZ", "PYTHONHASHSEED", "PYTHONIOENCODING", "PYTHONOPTIMIZE", "PYTHONUTF8")
 _LOCALE = re.compile(r"LANG|LANGUAGE|LC_[A-Z]+")
+_SCRIPTS = (".sh", ".bash", ".js", ".mjs", ".cjs", ".ts", ".pl", ".rb", ".php")
 _PLAIN_LOCALES = ("", "c", "posix", "c.utf8")
 # Most programs contain these names, and do as well with the sandbox's own values or with none.
 _OF_ANY_SESSION = """_ COLUMNS DISPLAY EDITOR HOME HOSTNAME LINES LOGNAME MAIL OLDPWD PAGER PATH PS1 PS2 PWD SHELL SHLVL
@@ -38,13 +37,19 @@ def read_by_name(seen: Observations) -> Iterator[tuple[str, str]]:
 
 
 def named_in_programs(seen: Observations) -> Iterator[tuple[str, str, bool]]:
-    """Each variable that is set and that a started program mentions, with that program, and whether it looks secret."""
+    """Each variable that is set and that a program or its script mentions, with that file and if it looks secret."""
     names = [name for name in os.environ if name not in _OF_ANY_SESSION and not _LOCALE.fullmatch(name)]
     names = [name for name in names if name.isascii() and name.isidentifier() and (name.isupper() or "_" in name)]
-    for path in seen.made("exec"):
-        if path != resolve(sys.executable) and os.path.isfile(path):
+    scripts = [
+        path
+        for path, access in seen.made("read").items()
+        if path.endswith(_SCRIPTS) and access.program and not access.is_by_python
+    ]
+    for path in [*seen.made("exec"), *scripts]:
+        if not os.path.basename(path).startswith("python") and os.path.isfile(path):
             for name in _words_in(path, names):
-                yield name, os.path.basename(path), is_secret_variable(name.replace("AUTHOR_", ""))
+                names.remove(name)
+                yield name, os.path.basename(path), is_secret_variable(name)
 
 
 def _words_in(path: str, words: list[str]) -> list[str]:
