@@ -6,7 +6,7 @@ FUZZ_SECONDS ?= 600
 BIN := $(abspath $(VENV))/bin
 INSTALLED := $(VENV)/.installed
 
-.PHONY: setup setup-integrations demo test test-slow lint bench stress fuzz old-kernel
+.PHONY: setup setup-integrations setup-slow demo test test-slow lint bench stress fuzz old-kernel windows
 
 # Confined code cannot write bytecode for Pinfold, so it is compiled here.
 setup: $(INSTALLED)
@@ -23,13 +23,16 @@ $(INSTALLED): pyproject.toml
 setup-integrations: setup
 	"$(BIN)/uv" pip install --quiet --python "$(BIN)/python" --editable '.[dev-integrations]'
 
+setup-slow: setup
+	"$(BIN)/uv" pip install --quiet --compile-bytecode --python "$(BIN)/python" --editable '.[dev-integrations,dev-slow]'
+
 demo: setup
 	@PATH="$(BIN):$$PATH" sh examples/demo/run.sh
 
 test: setup
 	"$(BIN)/python" -m pytest --quiet --numprocesses auto --dist worksteal -m "not slow" $(TESTS)
 
-test-slow: setup-integrations
+test-slow: setup-slow
 	"$(BIN)/python" -m pytest --quiet --numprocesses auto --dist worksteal -m slow $(TESTS)
 
 lint: setup
@@ -49,3 +52,6 @@ fuzz: setup
 
 old-kernel: setup
 	PYTHON="$(BIN)/python" bash tests/old_kernel/run.sh $(TESTS)
+
+windows: setup
+	PYTHON="$(BIN)/python" bash tests/windows/run.sh $(TESTS)

@@ -128,7 +128,7 @@ def test_decisions_the_plan_and_the_filter_do_no_io_and_read_no_environment():
     pure = [name for name in SOURCES if name.startswith("_policy/")]
     pure += ["_os/plan.py", "_os/filter.py", "_os/mount_layout.py"]
     on_text = re.compile(
-        r"os\.(O_\w+|PathLike|fspath|fsencode|sep|path(\.(join|normpath|dirname|basename|isabs|sep))?)"
+        r"os\.(O_\w+|name|PathLike|fspath|fsencode|sep|path(\.(join|normpath|dirname|basename|isabs|sep))?)"
     )
     used = {
         (name, ast.unparse(node))

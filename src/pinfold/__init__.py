@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from pinfold._errors import SandBoxTimeoutError as SandBoxTimeoutError
     from pinfold._errors import sandbox_denials as sandbox_denials
     from pinfold._evaluation import guarded_eval as guarded_eval
+    from pinfold._os.launcher.template import Template as Template
     from pinfold._policy import Policy as Policy
     from pinfold._session import is_in_sandbox as is_in_sandbox
     from pinfold._workers import AsyncInterpreter as AsyncInterpreter
@@ -56,6 +57,7 @@ _HOMES = {
     "SandBoxError": "_errors",
     "SandBoxProtocolError": "_errors",
     "SandBoxTimeoutError": "_errors",
+    "Template": "_os.launcher.template",
     "guarded_eval": "_evaluation",
     "is_in_sandbox": "_session",
     "run": "_workers",
@@ -70,6 +72,8 @@ if not TYPE_CHECKING:  # Type checkers must not accept every misspelled name.
     def __getattr__(name: str) -> object:
         if name not in _HOMES:
             raise AttributeError(f"module 'pinfold' has no attribute {name!r}")
+        if _HOMES[name].startswith(("_workers", "_os")) and __import__("sys").platform == "win32":
+            return __import__("pinfold._facts.windows", fromlist=["refusing"]).refusing(name)
         value = globals()[name] = getattr(__import__(f"pinfold.{_HOMES[name]}", fromlist=[name]), name)
         return value
 

@@ -2,7 +2,7 @@
 
 Both ends are outside the sandbox, so it may carry marshalled data. The application sends one request, then orders of
 one byte. The supervisor sends STARTED, DONE after each order but the last, DENIED for each call that it
-refuses, and ENDED with the outcome.
+refuses, and ENDED with the outcome. One that a template has forked first sends FORKED.
 """
 
 import os
@@ -18,9 +18,11 @@ if TYPE_CHECKING:
     from pinfold._policy import Policy
 
 WORKER_MODULE = "pinfold._workers.guest.main"
+_FORKED_MODULE = "pinfold._workers.guest.forked"  # Its `run` stands for `python -m WORKER_MODULE` after a fork.
 CHANNEL = 3  # The descriptor on which the program serves the application.
 SWEEP, RESTART_CPU_COUNT, COUNT_PROCESSES, CLOSE = b"s", b"r", b"n", b"c"
-STARTED, DONE, DENIED, ENDED = "started", "done", "denied", "ended"
+TEMPLATE_READY, MAX_TEMPLATE_ANSWER = b"\0", 4096  # Any other answer is the reason why it cannot start.
+FORKED, STARTED, DONE, DENIED, ENDED = "forked", "started", "done", "denied", "ended"
 
 
 class Application:
@@ -37,7 +39,13 @@ def launcher_command(control_descriptor: int, channel_descriptor: int) -> list[s
     return [sys.executable, *isolation, "-c", code]
 
 
-def request(
+def template_command(descriptor: int, preload: "Sequence[str]") -> list[str]:
+    call = f"serve({descriptor}, {os.getpid()}, {_FORKED_MODULE!a}, {list(preload)!a})"
+    isolation = ["-I"] if sys.flags.isolated else ["-P"]
+    return [sys.executable, *isolation, "-c", calling("pinfold._os.launcher.template_process", call)]
+
+
+def describe_job(
     policy: "Policy",
     arguments: list[str],
     *,
@@ -46,7 +54,11 @@ def request(
     environment: "Mapping[str, str] | None" = None,
     learn_file: str | None = None,
     working_directory: str | None = None,
-) -> bytes:
-    """What `for_application.serve` reads."""
+) -> tuple[object, ...]:
+    """As builtins, for `for_application.job_of`."""
     target = arguments, list(modules), list(import_roots)
-    return frame((os.getpid(), policy.to_data(), target, dict(environment or {}), learn_file, working_directory))
+    return policy.to_data(), *target, dict(environment or {}), learn_file, working_directory
+
+
+def launcher_request(job: tuple[object, ...]) -> bytes:
+    return frame((os.getpid(), job))

@@ -6,11 +6,13 @@ from pinfold._errors import SandBoxError
 from pinfold._os.job import say
 
 
-def choose(name: str) -> str:
+def choose(name: str, preferred: str | None = None) -> str:
     """The launcher and the supervisor each work it out, so that either can remove it without a word from the other."""
     # /dev/shm is replaced inside.
     bases = [
-        base for base in (os.environ.get("TMPDIR"), "/tmp", "/var/tmp") if base and not base.startswith("/dev/shm")
+        base
+        for base in (preferred or os.environ.get("TMPDIR"), "/tmp", "/var/tmp")
+        if base and not base.startswith("/dev/shm")
     ]
     usable = (base for base in bases if os.path.isdir(base) and os.access(base, os.W_OK | os.X_OK))
     return os.path.join(os.path.realpath(next(usable, "/tmp")), name)

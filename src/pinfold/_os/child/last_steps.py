@@ -1,6 +1,6 @@
-"""The last steps before the program: they run in its own process, and end in its exec.
+"""The last steps before the program: they run in its own process, and end in its exec, or in a call of it.
 
-Until that exec they talk to the supervisor over `channel`, in packets whose first byte is one of the kinds below.
+Until then they talk to the supervisor over `channel`, in packets whose first byte is one of the kinds below.
 The supervisor sends one packet: the seccomp filter.
 """
 
@@ -18,6 +18,8 @@ if TYPE_CHECKING:
 
     from pinfold._os.linux.landlock import Ruleset
 
+    ForkedProgram = Callable[[dict[str, str]], NoReturn]
+
 LISTENER = b"L"  # With the seccomp listener attached.
 FAILED = b"F"  # With the reason.
 NO_NAMESPACES = b"N"  # With the reason. Nothing has run, so another provider may be tried.
@@ -29,10 +31,19 @@ _MAX_FILTER = 4096 * 8
 class Recipe:
     """Builtins only, so that it can also cross bubblewrap's exec."""
 
-    def __init__(self, command: list[str], environment: dict[str, str], blocked_signals: list[int]) -> None:
+    def __init__(
+        self,
+        executable: str,
+        command: list[str],
+        environment: dict[str, str],
+        blocked_signals: list[int],
+        forked_program: "ForkedProgram | None" = None,
+    ) -> None:
+        self.executable = executable
         self.command = command
         self.environment = environment
         self.blocked_signals = blocked_signals
+        self.forked_program = forked_program  # From a template: it is called in place of executing the command.
         self.redirections: dict[int, int] = {}
         self.resource_limits: dict[str, int] = {}
         # The kernel base, which the providers `subprocess` and `none` leave out.
@@ -49,12 +60,33 @@ def become_program(recipe: Recipe, channel: int) -> "NoReturn":
             _confine(recipe, channel)
         if recipe.resource_limits:
             _limit_resources(recipe.resource_limits)
+        if recipe.forked_program:
+            _shed_as_an_exec_would(recipe)
+            recipe.forked_program(recipe.environment)
         if _signal.getsignal(_signal.SIGINT) != _signal.SIG_IGN:
             _signal.signal(_signal.SIGINT, _signal.SIG_DFL)
+        for number in (_signal.SIGPIPE, _signal.SIGXFSZ):  # Python ignores them, and a command would inherit that.
+            _signal.signal(number, _signal.SIG_DFL)
         _signal.pthread_sigmask(_signal.SIG_SETMASK, recipe.blocked_signals)
-        os.execve(recipe.command[0], recipe.command, recipe.environment)
+        os.execve(recipe.executable, recipe.command, recipe.environment)
     except BaseException as error:
-        give_up(channel, FAILED, f"cannot start {recipe.command[0]}: {error}")
+        give_up(channel, FAILED, f"cannot start {recipe.executable}: {error}")
+
+
+def _shed_as_an_exec_would(recipe: Recipe) -> None:
+    from pinfold._os.linux import procfs, raw
+
+    if recipe.abi:
+        while procfs.status(os.getpid(), "Threads") > 1:  # The one that handed the listener over has no filter.
+            os.sched_yield()
+        try:
+            raw.syscall("execve", 0, 0, 0)  # It fails, but the supervisor decides every call after the first one.
+        except OSError:
+            pass
+    # Among them are the seccomp listener and the supervisor's own sockets.
+    raw.close_all_from(max(2, *recipe.redirections) + 1)
+    _signal.signal(_signal.SIGCHLD, _signal.SIG_DFL)
+    _signal.pthread_sigmask(_signal.SIG_SETMASK, recipe.blocked_signals)
 
 
 def give_up(channel: int, kind: bytes, reason: str) -> "NoReturn":
@@ -83,7 +115,7 @@ def be_first_process(recipe: Recipe, channel: int) -> "NoReturn":
 
 
 def after_bubblewrap(recipe_file: int, channel: int) -> "NoReturn":
-    recipe = Recipe([], {}, [])
+    recipe = Recipe("", [], {}, [])
     with open(recipe_file, "rb") as file:
         vars(recipe).update(marshal.load(file))
     if recipe.redirections[2] == CLOSED:

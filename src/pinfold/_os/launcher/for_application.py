@@ -1,4 +1,4 @@
-"""The start of a launcher that an application has executed, for `Interpreter`, `Executor` or `@sandbox`."""
+"""The start of a launcher that an application has executed, for a sandbox that cannot be forked from a template."""
 
 import os
 
@@ -8,7 +8,7 @@ from pinfold._os.launcher import main
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import NoReturn
+    from typing import Any, NoReturn
 
 
 def serve(control: int, channel: int) -> "NoReturn":
@@ -18,19 +18,23 @@ def serve(control: int, channel: int) -> "NoReturn":
     request = read_frame(control)
     if request is None:
         os._exit(0)
-    pid, policy, (arguments, modules, import_roots), environment, learn_file, working_directory = request
+    application, job = request
+    if job[-1]:
+        os.chdir(job[-1])  # Before the supervisor is forked.
+    main.run(lambda: job_of(job), Application(application, control))
+
+
+def job_of(described: "tuple[Any, ...]") -> Job:
+    """Takes what `control.describe_job` made."""
+    from pinfold._facts.python_installation import this_python
+    from pinfold._os.target import PythonTarget
+    from pinfold._policy import Policy
+
+    policy, arguments, modules, import_roots, environment, learn_file, working_directory = described
     if working_directory:
         os.chdir(working_directory)
-
-    def make_job() -> Job:
-        from pinfold._facts.python_installation import this_python
-        from pinfold._os.target import PythonTarget
-        from pinfold._policy import Policy
-
-        target = PythonTarget(this_python(), arguments, modules=modules, import_roots=import_roots)
-        return Job(Policy.from_data(policy), target, environment=environment, learn_file=learn_file)
-
-    main.run(make_job, Application(pid, control))
+    target = PythonTarget(this_python(), arguments, modules=modules, import_roots=import_roots)
+    return Job(Policy.from_data(policy), target, environment=environment, learn_file=learn_file)
 
 
 def _above_channel(descriptor: int) -> int:

@@ -2,6 +2,7 @@
 
 import os
 import select
+import signal
 import socket
 import subprocess
 import sys
@@ -11,13 +12,38 @@ from collections.abc import Mapping, Sequence
 
 from pinfold import _session
 from pinfold._errors import Denial, SandBoxError
-from pinfold._os import control
-from pinfold._os.job import CANNOT_START, RIGHTLESS_NAME, Outcome, read_frame
+from pinfold._facts.python_installation import this_python
+from pinfold._os import control, providers, run_directory
+from pinfold._os.job import CANNOT_START, RIGHTLESS_NAME, Outcome, frame, read_frame
+from pinfold._os.launcher import spawning
+from pinfold._os.launcher.template import Template, shared_template
+from pinfold._os.linux import procfs
 from pinfold._policy import Policy
 from pinfold._policy.capabilities import capabilities_of
 
 _SECONDS_TO_OBEY = 10
 _MAX_DENIALS = 100
+_READ_AT_THE_START = ("PYTHON", "LD_", "MALLOC_", "GLIBC_", "LOCPATH", "GCONV_PATH")
+
+
+class _ForkedSupervisor:
+    """Stands where a launcher's `Popen` does. The process is the template's child, so its socket tells of its end."""
+
+    def __init__(self, pid: int, control_socket: socket.socket, directory: str) -> None:
+        self.pid = pid
+        self.returncode: int | None = None
+        self._control = control_socket
+        self._directory = directory
+
+    def kill(self) -> None:
+        """Only while its end of the socket is open, so that the id is still its own."""
+        os.kill(self.pid, signal.SIGKILL)
+
+    def wait(self) -> None:
+        while read_frame(self._control.fileno()) is not None:
+            pass
+        run_directory.remove(self._directory)  # The supervisor has, unless it was killed.
+        self.returncode = 0
 
 
 class Sandbox:
@@ -28,6 +54,7 @@ class Sandbox:
         policy: Policy,
         module: str = control.WORKER_MODULE,
         *,
+        template: Template | None = None,
         python_args: Sequence[str] = (),
         import_roots: Sequence[str] = (),
         modules: Sequence[str] = (),
@@ -38,7 +65,10 @@ class Sandbox:
         stdout: int | None = None,
         stderr: int | None = None,
     ) -> None:
-        """`host_environment` replaces `os.environ` as what the policy's `env` rules choose from."""
+        """`host_environment` replaces `os.environ` as what the policy's `env` rules choose from.
+
+        Unless `is_forked` is true afterwards, the sandbox was started afresh, without what the template has imported.
+        """
         session = _session.current()
         if session and session.kernel:
             raise SandBoxError("a sandbox cannot be started inside another: give the outer policy these rules instead")
@@ -51,36 +81,80 @@ class Sandbox:
         self._answer = 0
         self._denials: dict[Denial, None] = {}
         self._outcome: Outcome | None = None
-        request = control.request(
+        self._launcher: subprocess.Popen[bytes] | _ForkedSupervisor
+        if template is not None and not isinstance(template, Template):
+            raise TypeError(f"template must be a pinfold.Template, not {type(template).__name__}")
+        host = os.environ if host_environment is None else host_environment
+        forwarded = policy.environment(host) if capabilities_of(policy).confines else dict(host)
+        variables = forwarded | dict(environment or {})
+        is_plain = module == control.WORKER_MODULE and not python_args and not learn_file
+        self.is_forked = is_plain and _fork_can_give(policy, variables)
+        job = control.describe_job(
             policy,
             [*python_args, "-P", "-m", module],
             modules=modules,
             import_roots=[os.fspath(root) for root in import_roots],
-            environment=environment,
+            environment=variables if self.is_forked else environment,
             learn_file=learn_file and os.path.abspath(learn_file),
-            working_directory=working_directory,
+            working_directory=os.path.abspath(working_directory or ""),
         )
-        self.channel, far_channel = _blocking_pair()
-        with far_channel:
-            self._control, far_control = _blocking_pair()
-            with far_control:
-                self._launcher = subprocess.Popen(
-                    control.launcher_command(far_control.fileno(), far_channel.fileno()),
-                    pass_fds=(far_control.fileno(), far_channel.fileno()),
-                    env=None if host_environment is None else {**_python_variables(), **host_environment},
-                    stdin=subprocess.DEVNULL,
-                    stdout=stdout,
-                    stderr=stderr,
-                    start_new_session=True,  # Ctrl-C is the application's to handle.
-                )
-        self._control.sendall(request)
+        if self.is_forked:
+            self._fork(template or shared_template(), job, _for_placing(policy, host), stdout, stderr)
+        else:
+            self._launch(job, host_environment, stdout, stderr)
+
+    def _launch(
+        self, job: tuple[object, ...], host: Mapping[str, str] | None, stdout: int | None, stderr: int | None
+    ) -> None:
+        self.channel, far_channel = spawning.socket_pair()
+        self._control, far_control = spawning.socket_pair()
+        with far_channel, far_control:
+            self._launcher = spawning.spawn(
+                control.launcher_command(far_control.fileno(), far_channel.fileno()),
+                pass_fds=(far_control.fileno(), far_channel.fileno()),
+                env=None if host is None else {**_python_variables(), **host},
+                stdout=stdout,
+                stderr=stderr,
+            )
+        self._control.sendall(control.launcher_request(job))
+
+    def _fork(
+        self,
+        template: Template,
+        job: tuple[object, ...],
+        placing: dict[str, str],
+        stdout: int | None,
+        stderr: int | None,
+    ) -> None:
+        for _ in range(2):  # The template may be killed while our request waits. The next try replaces it.
+            with open(os.devnull, "wb") as nowhere:
+                streams = [_open_or(given, number, nowhere.fileno()) for number, given in ((1, stdout), (2, stderr))]
+                self.channel, far_channel = spawning.socket_pair()
+                self._control, far_control = spawning.socket_pair()
+                with far_channel, far_control:
+                    template._fork([far_control.fileno(), far_channel.fileno(), *streams])
+            match read_frame(self._control.fileno()):
+                case (control.FORKED, supervisor):
+                    name = f"pinfold-{os.urandom(6).hex()}"
+                    directory = run_directory.choose(name, placing["TMPDIR"])
+                    self._launcher = _ForkedSupervisor(supervisor, self._control, directory)
+                    self._control.sendall(
+                        frame((os.getpid(), name, procfs.status(os.getpid(), "Umask", 8), placing, job))
+                    )
+                    return
+                case answer:
+                    self.channel.close()
+                    self._control.close()
+                    if answer:
+                        raise SandBoxError(answer[-1])
+        raise SandBoxError("the template died twice while it was starting a sandbox")
 
     def wait_started(self) -> None:
         with self._lock:
             while not self._is_started and self._outcome is None:
                 self._receive(None)
         if not self._is_started or self._failure:
-            raise SandBoxError(self._failure or "the sandbox's launcher died")
+            raise SandBoxError(self._failure or "the sandbox's supervisor died")
 
     def sweep(self) -> None:
         """Kills every process but the first, empties the temporary directory and restarts the count of CPU time."""
@@ -122,7 +196,7 @@ class Sandbox:
                         pass
                     if self._outcome is None:
                         self._launcher.kill()
-                        self._outcome = Outcome(-9)
+                        self._outcome = Outcome(-signal.SIGKILL)
                     self._launcher.wait()
                     self._control.close()
         else:
@@ -188,12 +262,35 @@ def rightless_channel() -> socket.socket:
         return socket.socket(fileno=channel.detach())
 
 
-def _blocking_pair() -> tuple[socket.socket, socket.socket]:
-    """Whatever `socket.setdefaulttimeout` says in the application."""
-    pair = socket.socketpair()
-    for end in pair:
-        end.setblocking(True)
-    return pair
+def _fork_can_give(policy: Policy, variables: Mapping[str, str]) -> bool:
+    """Not what an interpreter reads only at its start, and not what must stay outside the program's memory."""
+    if sys.platform != "linux" or not all(provider.can_fork for provider in providers.candidates(policy.provider)):
+        return False
+    if policy.learning or policy.rules_for("secret") or policy.rules_for("http"):
+        return False
+    for name, value in variables.items():
+        is_locale = name in ("LANG", "LC_ALL", "LC_CTYPE") and not value.upper().endswith(("UTF-8", "UTF8"))
+        if is_locale or (name.startswith(_READ_AT_THE_START) and name != "PYTHONPATH"):
+            return False
+    return True
+
+
+def _for_placing(policy: Policy, host: Mapping[str, str]) -> dict[str, str]:
+    """What a forked supervisor needs of the host's environment: paths that the program's session shows anyway."""
+    found = {"TMPDIR": host.get("TMPDIR") or os.environ.get("TMPDIR", ""), "HOME": host.get("HOME", "")}
+    found["PYTHONPATH"] = ":".join(map(os.path.abspath, filter(None, host.get("PYTHONPATH", "").split(":"))))
+    names = [rule.value for rule in policy.rules_for("exec") if "/" not in rule.value]
+    directories = [each for each in host.get("PATH", os.defpath).split(":") if each.startswith("/")]
+    found["PATH"] = ":".join(each for each in directories if any(os.path.isfile(f"{each}/{name}") for name in names))
+    return found | this_python().variables
+
+
+def _open_or(given: int | None, own: int, otherwise: int) -> int:
+    """What a child would inherit. A descriptor that is not inheritable has only taken a closed stream's number."""
+    try:
+        return given if given is not None else own if os.get_inheritable(own) else otherwise
+    except OSError:
+        return otherwise
 
 
 def _python_variables() -> dict[str, str]:

@@ -11,7 +11,7 @@ import os
 import sys
 
 from pinfold._errors import SandBoxError
-from pinfold._os.job import CANNOT_START, NO_MORE_PROCESSES, READY, frame, say
+from pinfold._os.job import CANNOT_START, NO_MORE_PROCESSES, READY, PreparedJob, frame, read_frame, say
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -54,9 +54,10 @@ def _watch(make_job: "Callable[[], Job]", application: "Application | None") -> 
         try:
             os.close(orders_end)
             os.close(result)
-            from pinfold._os.supervisor.main import supervise
+            from pinfold._os.supervisor.main import Launcher, supervise
 
-            os.write(result_end, b"%d" % supervise(run_name, orders, application, blocked_before))
+            status = supervise(run_name, lambda: _receive_job(orders), Launcher(orders), application, blocked_before)
+            os.write(result_end, b"%d" % status)
         except BrokenPipeError:
             pass  # The launcher was killed.
         except BaseException as error:
@@ -97,6 +98,14 @@ def _watch(make_job: "Callable[[], Job]", application: "Application | None") -> 
         run_directory.remove(run_directory.choose(run_name))
         say("the supervisor died, so the program was killed")
         return CANNOT_START
+
+
+def _receive_job(orders: int) -> PreparedJob:
+    """In the supervisor. The launcher sends the prepared job, or the reason why there is none."""
+    message = read_frame(orders)
+    if not isinstance(message, dict):
+        raise SandBoxError(message or "")
+    return PreparedJob(**message)
 
 
 def _send(orders_end: int, order: bytes) -> None:

@@ -23,6 +23,7 @@ _Function: "Any" = type(_c.CFuncPtr)(
     {"_flags_": _c.FUNCFLAG_CDECL | _c.FUNCFLAG_USE_ERRNO, "_restype_": _Result, "_argtypes_": (_Word,) * 7},
 )
 _syscall = _Function(_c.dlsym(_c.dlopen(None), "syscall"))
+_PY_EXIT = _c.dlsym(_c.dlopen(None), "Py_Exit")
 _UNUSED = (0,) * 6
 
 AT_FDCWD = -100
@@ -68,3 +69,14 @@ def open_without_links(path: str, flags: int, mode: int = 0, directory: int = AT
     """Open exactly what `path` names: a link anywhere in it is an error."""
     how = _open_how(flags | os.O_CLOEXEC, mode, _RESOLVE_NO_SYMLINKS)
     return syscall("openat2", directory, os.fsencode(path), how, len(how))
+
+
+def close_all_from(first: int) -> None:
+    """Unlike `os.closerange`, this never fails quietly."""
+    syscall("close_range", first, 0xFFFFFFFF, 0)
+
+
+def exit_interpreter(status: int) -> None:
+    """Ends Python in the usual way, with its threads, `atexit` and open files, but without unwinding the stack."""
+    with_the_lock = type(_c.CFuncPtr)("_Exit", (_c.CFuncPtr,), {"_flags_": _c.FUNCFLAG_CDECL | _c.FUNCFLAG_PYTHONAPI})
+    with_the_lock(_PY_EXIT)(status)

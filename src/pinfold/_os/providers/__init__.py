@@ -28,8 +28,9 @@ class NamespacesRefused(Exception):
 class Provider:
     """Starts a plain child process. By itself that is `subprocess` and `none`."""
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, *, can_fork: bool = False) -> None:
         self.capabilities = CAPABILITIES[name]
+        self.can_fork = can_fork  # It can start a program that is a fork of a template.
 
     def probe(self, policy: "Policy", files: "FileRules", job: "PreparedJob") -> host_facts.HostFacts | None:
         """Raises SandBoxError, with the remedy, on a host that cannot hold the rules. None if no kernel is involved."""
@@ -52,7 +53,7 @@ class Provider:
 
 class Unshare(Provider):
     def __init__(self, *, shows_nearby: bool) -> None:
-        super().__init__("unshare")
+        super().__init__("unshare", can_fork=True)
         self._shows_nearby = shows_nearby
 
     def plan(self, policy: "Policy", files: "FileRules", host: host_facts.HostFacts, **watchers: bool) -> Plan:
@@ -104,7 +105,7 @@ class Bubblewrap(Provider):
         return next(iter(procfs.children(child)), child)  # Process 1, unless all is over already.
 
 
-_LANDLOCK = Provider("landlock")
+_LANDLOCK = Provider("landlock", can_fork=True)
 # For each value of os-sandbox=, the providers to try in turn.
 _CANDIDATES = {
     "auto": (Unshare(shows_nearby=True), _LANDLOCK),

@@ -21,7 +21,7 @@ import sys
 from pinfold._errors import SandBoxError
 from pinfold._os import process_tree, run_directory
 from pinfold._os.child import last_steps
-from pinfold._os.job import CANNOT_START, READY, Outcome, PreparedJob, read_frame, say
+from pinfold._os.job import CANNOT_START, READY, Outcome, PreparedJob, say
 from pinfold._os.plan import limits_of
 from pinfold._os.providers.host_facts import is_replaced
 from pinfold._os.supervisor import starting
@@ -32,26 +32,36 @@ from pinfold._session import unpack
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Callable
+
     from pinfold._os.control import Application
     from pinfold._os.supervisor.limits.enforcement import Limits
 
 _SECONDS_AFTER_SIGTERM = 5
 
 
-def supervise(run_name: str, orders: int, application: "Application | None", blocked_signals: list[int]) -> int:
-    """Returns the status of the run.
+class Launcher:
+    def __init__(self, orders: int) -> None:
+        """`orders` brings signals, and closes when the launcher dies."""
+        self.pid = os.getppid()
+        self.orders = orders
 
-    `orders` brings the prepared job or the reason why there is none, then signals, and closes when the launcher dies.
-    """
-    launcher, directory = os.getppid(), run_directory.choose(run_name)
-    prepared = read_frame(orders)
-    supervisor = None
-    failure = prepared if isinstance(prepared, str) else ""
-    outcome = Outcome(CANNOT_START)
+
+def supervise(
+    run_name: str,
+    get_job: "Callable[[], PreparedJob]",
+    launcher: Launcher | None,
+    application: "Application | None",
+    blocked_signals: list[int],
+    forked_program: "last_steps.ForkedProgram | None" = None,
+) -> int:
+    """Returns the status of the run. A supervisor that a template has forked has no launcher."""
+    directory = run_directory.choose(run_name)
+    supervisor, failure, outcome = None, "", Outcome(CANNOT_START)
     try:
-        if isinstance(prepared, dict):
-            supervisor = _Supervisor(PreparedJob(**prepared), launcher, orders, application)
-            supervisor.run(blocked_signals)
+        job = get_job()
+        supervisor = _Supervisor(job, launcher, application)
+        supervisor.run(last_steps.Recipe(job.executable, job.command, job.environment, blocked_signals, forked_program))
     except SandBoxError as error:
         failure = str(error)
     except OSError as error:
@@ -74,11 +84,10 @@ def supervise(run_name: str, orders: int, application: "Application | None", blo
 
 
 class _Supervisor:
-    def __init__(self, job: PreparedJob, launcher: int, orders: int, application: "Application | None") -> None:
+    def __init__(self, job: PreparedJob, launcher: Launcher | None, application: "Application | None") -> None:
         self._job = job
         self._policy, self._files = unpack(job.rules)
         self._launcher = launcher
-        self._orders = orders
         self._application = application
         self._loop = Loop()
         self._umask = os.umask(0o077)
@@ -90,9 +99,8 @@ class _Supervisor:
         self._is_stopped = False
         self._is_backed = False
 
-    def run(self, blocked_signals: list[int]) -> None:
+    def run(self, recipe: last_steps.Recipe) -> None:
         job, loop = self._job, self._loop
-        recipe = last_steps.Recipe(job.command, job.environment, blocked_signals)
         self._prepare_parts(recipe)
         process_tree.adopt_orphans()
         # These came for the whole group, before the program was in it.
@@ -111,7 +119,8 @@ class _Supervisor:
         for number in too_early:
             os.kill(started.tree.program, number)
         self._start_parts(started)
-        loop.watch(self._orders, lambda events: self._obey(started, os.read(self._orders, 512)))
+        if launcher := self._launcher:
+            loop.watch(launcher.orders, lambda events: self._obey(started, os.read(launcher.orders, 512)))
         loop.on_signal = lambda numbers: self._on_signal(started, numbers)
         _signal.set_wakeup_fd(loop.wake_up_end, warn_on_full_buffer=False)
         for number in (_signal.SIGTERM, _signal.SIGALRM):  # SIGALRM only interrupts a call that blocks.
@@ -143,6 +152,7 @@ class _Supervisor:
 
     def _prepare_parts(self, recipe: last_steps.Recipe) -> None:
         job, policy = self._job, self._policy
+        recipe.redirections |= {number: os.dup(number) for number in job.descriptors}
         if self._application:
             from pinfold._os.control import CHANNEL
 
@@ -171,13 +181,14 @@ class _Supervisor:
 
     def _await_launcher(self) -> None:
         """No program starts before the launcher could clean up after us."""
-        if not self._is_backed and os.read(self._orders, 1) != READY:
+        if self._launcher and not self._is_backed and os.read(self._launcher.orders, 1) != READY:
             raise SandBoxError("the launcher died")
         self._is_backed = True
 
     def _step_aside(self, recipe: last_steps.Recipe) -> None:
         """The program has inherited what it needs. From here on we hold as little as we can."""
-        os.setpgid(0, 0)  # So that we outlive a SIGKILL to the launcher's whole group.
+        if self._launcher:
+            os.setpgid(0, 0)  # So that we outlive a SIGKILL to the launcher's whole group.
         nothing = os.open(os.devnull, os.O_RDWR)
         for descriptor in (0, 1, *(number for number in recipe.redirections if number > 2)):
             os.dup2(nothing, descriptor, inheritable=descriptor < 3)
@@ -230,8 +241,8 @@ class _Supervisor:
             self._signal_launcher(_signal.SIGSTOP if self._is_stopped else _signal.SIGCONT)
 
     def _signal_launcher(self, number: int) -> None:
-        if os.getppid() == self._launcher:
-            os.kill(self._launcher, number)
+        if self._launcher and os.getppid() == self._launcher.pid:
+            os.kill(self._launcher.pid, number)
 
     def _obey(self, started: starting.Started, orders: bytes) -> None:
         """Pairs of bytes: a signal that the launcher got, and whether the program got it too."""

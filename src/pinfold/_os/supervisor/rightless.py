@@ -33,7 +33,9 @@ def start_rightless(channel: int, policy: Policy, run_directory: str, loop: "Loo
         raise fail(errno.EAGAIN)
     ours, theirs = _socket.socketpair()
     try:
-        ours.sendall(control.request(_policy_beside(policy), ["-P", "-m", control.WORKER_MODULE]))
+        ours.sendall(
+            control.launcher_request(control.describe_job(_policy_beside(policy), ["-P", "-m", control.WORKER_MODULE]))
+        )
         above = max(channel, theirs.fileno()) + 1
         command = control.launcher_command(above, above + 1)
         copies = [(os.POSIX_SPAWN_DUP2, theirs.fileno(), above), (os.POSIX_SPAWN_DUP2, channel, above + 1)]

@@ -1,0 +1,71 @@
+"""The start of a program that was forked from a template. It does what executing `python -m` would have done."""
+
+import _locale
+import gc
+import os
+import sys
+import time
+from typing import Any, NoReturn
+
+from pinfold._os.linux.raw import exit_interpreter
+from pinfold._os.python_command import BOOT_DIRECTORY
+from pinfold._workers.guest import main
+
+# What nearly every sandbox loads. Here it is loaded once, and shared.
+_SHARED = """pinfold._python.traps pinfold._python.files.guard pinfold._python.denials pinfold._workers.guest.calls
+    pinfold._workers.wire.kinds pinfold._workers.guest.interpreter.notebook msgspec traceback""".split()
+for _name in _SHARED:
+    __import__(_name)
+
+_boot: dict[str, Any] = {"__name__": "boot", "__file__": BOOT_DIRECTORY + "/sitecustomize.py"}
+_path: list[str] = []
+
+
+def before_forks(path: list[str]) -> None:
+    """`path` is `sys.path` as the interpreter started with it."""
+    _path[:] = path
+    with open(_boot["__file__"], "rb") as source:
+        exec(compile(source.read(), _boot["__file__"], "exec"), _boot)
+
+
+def run(variables: dict[str, str]) -> NoReturn:
+    """The process is confined already, and has only its standard streams and its channel."""
+    status = 1
+    try:
+        _take_environment(variables)
+        _forget_what_must_differ()
+        _boot["_enter"](variables["PINFOLD_SESSION"])
+        gc.enable()
+        main.main()
+        status = 0
+    except SystemExit as request:
+        status = request.code if isinstance(request.code, int) else int(request.code is not None)
+    except BaseException as error:
+        sys.excepthook(type(error), error, error.__traceback__)
+    finally:
+        try:
+            exit_interpreter(status)  # The supervisor's frames lie below ours, and must never be returned to.
+        finally:
+            os._exit(status)
+
+
+def _take_environment(variables: dict[str, str]) -> None:
+    os.environ.clear()
+    os.environ.update(variables)
+    sys.path[:] = [*variables["PYTHONPATH"].split(":"), *_path]
+    time.tzset()
+    if any(name == "LANG" or name.startswith("LC_") for name in variables):
+        try:
+            _locale.setlocale(_locale.LC_CTYPE, "")
+        except _locale.Error:  # type: ignore[attr-defined]
+            pass  # As at Python's own start.
+
+
+def _forget_what_must_differ() -> None:
+    """`random` reseeds itself at a fork, and each worker reseeds numpy."""
+    if tempfile := sys.modules.get("tempfile"):
+        vars(tempfile).update(tempdir=None, _name_sequence=None)
+    if process := sys.modules.get("multiprocessing.process"):
+        process.current_process().authkey = os.urandom(32)
+    if torch := sys.modules.get("torch"):
+        torch.seed()
