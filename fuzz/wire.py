@@ -97,7 +97,7 @@ SEEDS = [
     for kind, value in [
         *((Answer.RESULT, value) for value in RESULTS),
         *((Answer.ERROR, describe(error)) for error in ERRORS),
-        (Answer.LOG, ("a.b", 30, "f.py", 1, "f", "text", "", {"extra": 1})),
+        (Answer.LOG, ("a.b", 30, "f.py", 1, "f", "text", "", {"extra": 1}, 0)),
         (RUN, (1, describe(KeyError(1)), [DENIAL.to_data()], [b"\x89PNG\r\n\x1a\n"])),
     ]
 ]

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar
 from pinfold._errors import SandBoxError
 from pinfold._policy import DEFAULT_FILE
 from pinfold._session import current
-from pinfold._workers.wire.arguments import PolicyLike
+from pinfold._workers.wire.arguments import PolicyLike, calling_module
 
 if TYPE_CHECKING:
     from pinfold._workers.host.scopes import Scope
@@ -41,6 +41,7 @@ class sandboxes:
             raise TypeError('python_args must be a list, such as ["-X", "dev"]')
         if isinstance(sandboxes_config, str | os.PathLike) and os.path.isdir(sandboxes_config):
             sandboxes_config = os.path.join(sandboxes_config, DEFAULT_FILE)
+        self._caller = calling_module()
         self._init_fn = init_fn
         self._config = sandboxes_config
         self._envs = None if envs is None else dict(envs)
@@ -89,12 +90,19 @@ class sandboxes:
         return nesting.enter_block(self._init_fn, self._config, self._rules)
 
     def _make_scope(self) -> "Scope":
-        from pinfold._workers.host.pool import Pool
+        from pinfold._workers.host.functions.pool import Pool
         from pinfold._workers.host.scopes import Scope, choose_policy
 
         if self._scope:
             raise SandBoxError("this `sandboxes()` is open already")
-        return Scope(Pool(choose_policy(self._config, self._rules), self._init_fn, self._python_args, self._envs))
+        return Scope(
+            Pool(
+                choose_policy(self._config, self._rules, caller=self._caller),
+                self._init_fn,
+                self._python_args,
+                self._envs,
+            )
+        )
 
 
 def _as_rules(key: str, value: object) -> list[str]:
@@ -126,13 +134,17 @@ def run(
     if not asyncio.iscoroutine(main):
         raise ValueError(f"a coroutine was expected, such as main(), not {main!r}")
 
-    async def within_scope() -> T:
-        async with sandboxes(
-            init_fn, sandboxes_config, envs=envs, python_args=python_args, graceful_shutdown=graceful_shutdown, **rules
-        ):
+    async def within(block: sandboxes) -> T:
+        async with block:
             return await main
 
     try:
-        return asyncio.run(within_scope())
+        options: dict[str, Any] = {
+            "envs": envs,
+            "python_args": python_args,
+            "graceful_shutdown": graceful_shutdown,
+            **rules,
+        }
+        return asyncio.run(within(sandboxes(init_fn, sandboxes_config, **options)))
     finally:
         main.close()

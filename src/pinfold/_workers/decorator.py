@@ -38,6 +38,6 @@ def sandbox(function: Any = None, /, *, policy: PolicyLike | None = None, timeou
         from pinfold._workers.guest import nesting
 
         return nesting.decorate(function, name if is_named else None, policy)
-    from pinfold._workers.host import functions
+    from pinfold._workers.host.functions import wrappers
 
-    return functions.decorate(function, name if is_named else None, policy, timeout)
+    return wrappers.decorate(function, name if is_named else None, policy, timeout)

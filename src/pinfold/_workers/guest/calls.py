@@ -6,6 +6,7 @@ from typing import Any
 
 from pinfold._errors import SandBoxProtocolError
 from pinfold._python.callers import call_as_program
+from pinfold._workers.guest import unpacking
 from pinfold._workers.guest.link import Pickled, encode_result, unpickle
 from pinfold._workers.guest.logs import Forwarder
 from pinfold._workers.guest.worker import Worker
@@ -19,6 +20,7 @@ def serve(worker: Worker) -> None:
     calls = _Calls(worker)
     worker.serve(
         {
+            protocol.Define: calls.define,
             protocol.Load: calls.load,
             protocol.Call: calls.call,
             protocol.Initialize: calls.initialize,
@@ -36,7 +38,13 @@ class _Calls:
         self._worker = worker
         self._functions: dict[int, Callable[..., object]] = {}
         self._generator: Any = None
-        self._log = Forwarder(self._send_log)
+        self._log = Forwarder(lambda record: worker.link.send(Answer.LOG, tuple(record)), lambda: worker.owns_channel)
+
+    def define(self, request: protocol.Define, _: Pickled) -> Parts:
+        self._log.adopt(request.levels)
+        namespace = unpacking.define(request.header, request.statements, request.refused, request.left_out)
+        found = [_fingerprints(namespace, name, name in request.in_depth) for name in request.report]
+        return encode(Answer.RESULT, found)
 
     def load(self, request: protocol.Load, pickled: Pickled) -> Parts:
         self._log.adopt(request.levels)
@@ -53,6 +61,7 @@ class _Calls:
         return encode(Answer.RESULT, None)
 
     def run_task(self, request: protocol.RunTask, pickled: Pickled) -> Parts:
+        self._worker.is_finished = True
         return encode_result(Answer.RESULT, self._complete(None, request.levels, pickled), records=True)
 
     def iterate(self, request: protocol.Iterate, pickled: Pickled) -> Parts:
@@ -62,7 +71,7 @@ class _Calls:
     def advance(self, method: str, *arguments: object) -> Parts:
         try:
             if isinstance(self._generator, types.AsyncGeneratorType):
-                item = self._worker.wait_for(getattr(self._generator, "a" + method)(*arguments))
+                item = self._worker.wait_for(getattr(self._generator, "a" + method)(*arguments), may_be_cancelled=True)
             else:
                 item = getattr(self._generator, method)(*arguments)
         except (StopIteration, StopAsyncIteration) as stop:
@@ -82,8 +91,14 @@ class _Calls:
 
     def _complete(self, key: int | None, levels: protocol.Levels, pickled: Pickled) -> object:
         result = self._start(key, levels, pickled)
-        return self._worker.wait_for(result) if isinstance(result, types.CoroutineType) else result
+        if isinstance(result, types.CoroutineType):
+            return self._worker.wait_for(result, may_be_cancelled=True)
+        return result
 
-    def _send_log(self, record: protocol.LogRecord) -> None:
-        if self._worker.owns_channel:  # Messages of two processes could interleave.
-            self._worker.link.send(Answer.LOG, tuple(record))
+
+def _fingerprints(namespace: dict[str, Any], name: str, in_depth: bool) -> tuple[bytes | None, bytes | None]:
+    from pinfold._workers.wire.fingerprint import fingerprint
+
+    value, module = namespace.get(name), namespace["__name__"]
+    plain = fingerprint(value, module, deep=False)
+    return plain, fingerprint(value, module, deep=True) if in_depth else plain

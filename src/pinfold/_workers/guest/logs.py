@@ -1,25 +1,25 @@
 """Sends a worker's log records to the application, whose levels decide which are made.
 
-Importing `logging` would slow every start and every fork, so this waits until the program imports it.
+No handler is added for this. The program finds `logging` unconfigured, so `basicConfig` and its kin work as in a new
+process. Importing `logging` would slow every start and every fork, so this waits until the program imports it.
 """
 
+import functools
 import sys
 from collections.abc import Callable
 from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
-from typing import TYPE_CHECKING
+from typing import Any
 
-from pinfold._workers.wire.protocol import LOG_EXTRA_TYPES, Levels, LogRecord
-
-if TYPE_CHECKING:
-    import logging
+from pinfold._workers.wire.protocol import LOG_EXTRA_TYPES, Handled, Levels, LogRecord
 
 
 class Forwarder:
-    def __init__(self, send: Callable[[LogRecord], None]) -> None:
+    def __init__(self, send: Callable[[LogRecord], None], may_send: Callable[[], bool]) -> None:
         self._send = send
+        self._may_send = may_send
         self._wanted: Levels = {}
-        self._applied: Levels | None = None  # None until there is a handler.
+        self._applied: Levels | None = None  # None until `logging` is connected.
         self._is_waiting = False
 
     def adopt(self, levels: Levels) -> None:
@@ -44,33 +44,58 @@ class Forwarder:
         return spec
 
     def _apply(self) -> None:
+        """Only what the application has changed, so that a level which the program has set here stays."""
         if self._applied == self._wanted:
             return
-        import logging
-
+        logging = sys.modules["logging"]
         if self._applied is None:
-            logging.root.addHandler(self._make_handler())
-        for name, level in (dict.fromkeys(self._applied or (), logging.NOTSET) | self._wanted).items():
-            logging.getLogger(name).setLevel(level)
+            self._connect(logging)
+            self._applied = {"": logging.WARNING}
+        for name in self._applied.keys() | self._wanted.keys():
+            if self._applied.get(name) != self._wanted.get(name):
+                logging.getLogger(name).setLevel(self._wanted.get(name, logging.NOTSET))
         self._applied = self._wanted
 
-    def _make_handler(self) -> "logging.Handler":
-        import logging
+    def _connect(self, logging: Any) -> None:
+        call_handlers, configure = logging.Logger.callHandlers, logging.basicConfig
+        standard = {*vars(logging.makeLogRecord({})), "message", "asctime"}
 
-        send, standard = self._send, {*vars(logging.makeLogRecord({})), "message", "asctime"}
-
-        class Handler(logging.Handler):
-            def emit(self, record: logging.LogRecord) -> None:
+        def call_handlers_and_forward(logger: Any, record: Any) -> None:
+            handlers, ancestor = [], logger
+            while ancestor:
+                handlers += ancestor.handlers
+                last, ancestor = ancestor, ancestor.propagate and ancestor.parent
+            is_forwarded = last is logging.root and self._may_send()
+            if handlers or not is_forwarded:
+                call_handlers(logger, record)
+            if is_forwarded:
+                is_shown = any(_is_console(each) and record.levelno >= each.level for each in handlers)
+                handled = Handled.ON_THE_CONSOLE if is_shown else Handled.ELSEWHERE if handlers else Handled.NOT
                 try:
-                    details = logging.Formatter().formatException(record.exc_info) if record.exc_info else ""
-                    extra = {
-                        name: value if type(value) in LOG_EXTRA_TYPES else repr(value)
-                        for name, value in vars(record).items()
-                        if name not in standard
-                    }
-                    place = record.pathname, record.lineno, record.funcName or ""
-                    send(LogRecord(record.name, record.levelno, *place, record.getMessage(), details, extra))
+                    self._send(_as_data(record, standard, handled))
                 except Exception:
-                    self.handleError(record)
+                    logging.Handler().handleError(record)
 
-        return Handler()
+        @functools.wraps(configure)
+        def configure_if_asked(**options: object) -> None:
+            """`logging.warning` and its kin call it when there is no handler, but the application may have one."""
+            if sys._getframe(1).f_globals is not vars(logging):
+                configure(**options)
+
+        logging.Logger.callHandlers, logging.basicConfig = call_handlers_and_forward, configure_if_asked
+
+
+def _is_console(handler: object) -> bool:
+    stream = getattr(handler, "stream", None)
+    return stream is sys.stderr or stream is sys.stdout
+
+
+def _as_data(record: Any, standard: set[str], handled: Handled) -> LogRecord:
+    traceback = sys.modules["logging"].Formatter().formatException(record.exc_info) if record.exc_info else ""
+    extra = {
+        name: value if type(value) in LOG_EXTRA_TYPES else repr(value)
+        for name, value in vars(record).items()
+        if name not in standard
+    }
+    place = record.pathname, record.lineno, record.funcName or ""
+    return LogRecord(record.name, int(record.levelno), *place, record.getMessage(), traceback, extra, int(handled))

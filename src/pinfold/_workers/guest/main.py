@@ -1,10 +1,12 @@
 """The first process of a sandbox. It runs no code of the program's but preloaded modules, and forks the workers."""
 
+import _signal as signal
 import gc
 import os
 import sys
 import types
 
+from pinfold._workers.guest.ending import Ending
 from pinfold._workers.guest.fork_server import ForkServer
 from pinfold._workers.guest.link import Link
 from pinfold._workers.guest.worker import Worker
@@ -14,6 +16,8 @@ from pinfold._workers.wire.protocol import CHANNEL, Answer, Setup
 
 def main() -> None:
     os.set_inheritable(CHANNEL, False)
+    signal.pthread_sigmask(signal.SIG_SETMASK, ())  # What the application blocks or ignores would be inherited.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     link = Link()
     setup: Setup = link.receive()[0]
     sys.path[:] = setup.path
@@ -29,6 +33,7 @@ def main() -> None:
     link.send(Answer.RESULT, None)
     sys.stdout.flush()
     sys.stderr.flush()
+    ending = Ending(setup.preload)
     gc.freeze()  # A collection in a worker would otherwise copy every page.
     if setup.shares_channel:
         _fork_one_after_another()
@@ -36,6 +41,8 @@ def main() -> None:
         return
     worker.adopt_process()
     sys.modules[setup.service].serve(worker)
+    worker.close_loop()
+    ending.finish()
 
 
 def _fork_one_after_another() -> None:

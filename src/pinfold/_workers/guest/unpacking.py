@@ -47,6 +47,10 @@ def define(
     return namespace
 
 
+def namespace_of_copy(name: str) -> dict[str, Any]:
+    return vars(sys.modules[name])
+
+
 def _create_module(header: ModuleHeader) -> None:
     name = header["__name__"]
     module = sys.modules.setdefault(name, types.ModuleType(name))

@@ -33,6 +33,7 @@ class Worker:
             stream = io.TextIOWrapper(file, "utf-8", "backslashreplace", line_buffering=True)  # A crash loses no line.
             vars(sys).update({name: stream, f"__{name}__": stream})
         self.link = link
+        self.is_finished = False
         self._pid = 0
         self._loop: Any = None
 
@@ -47,14 +48,16 @@ class Worker:
         return os.getpid() == self._pid
 
     def serve(self, handlers: Mapping[type, Handler]) -> None:
-        """Returns when the application has closed the channel."""
+        """Returns when the application has closed the channel, or a handler has set `is_finished`."""
         try:
-            while True:
+            while not self.is_finished:
                 self._answer(handlers, *self.link.receive())
         except (EOFError, ConnectionError):
             pass
 
     def _answer(self, handlers: Mapping[type, Handler], request: object, pickled: Pickled) -> None:
+        if type(request) is protocol.Cancel:  # It crossed the answer.
+            return
         try:
             is_ping = type(request) is protocol.Ping
             answer = encode(Answer.RESULT, None) if is_ping else handlers[type(request)](request, pickled)
@@ -69,10 +72,8 @@ class Worker:
         if not self.owns_channel:  # The program forked, and both copies returned.
             os._exit(0)
         self.link.write(answer)
-        if type(request) is protocol.RunTask:
-            os._exit(0)  # Sooner than the sweep would end it.
 
-    def wait_for(self, awaitable: Awaitable[object]) -> object:
+    def wait_for(self, awaitable: Awaitable[object], *, may_be_cancelled: bool = False) -> object:
         """All on one event loop, so that what one call opens the next can use."""
         import asyncio
 
@@ -80,7 +81,20 @@ class Worker:
             self._loop = asyncio.new_event_loop()
         asyncio.set_event_loop(self._loop)
         task = asyncio.ensure_future(awaitable, loop=self._loop)
+        if may_be_cancelled:  # Whatever the application sends now is a `Cancel`, which `serve` then skips.
+            self._loop.add_reader(protocol.CHANNEL, lambda: (self._loop.remove_reader(protocol.CHANNEL), task.cancel()))
         try:
             return self._loop.run_until_complete(task)
         finally:
+            if may_be_cancelled:
+                self._loop.remove_reader(protocol.CHANNEL)
             task.cancel()  # If it was interrupted, it must not go on during the next request.
+
+    def close_loop(self) -> None:
+        """As at the end of `asyncio.run`."""
+        if self._loop is None or self._loop.is_closed():
+            return
+        import asyncio
+
+        with asyncio.Runner(loop_factory=lambda: self._loop):
+            pass

@@ -1,6 +1,6 @@
 """Runs in the application. Whatever it reads from a sandbox is hostile.
 
-functions, scopes, pool    `@sandbox` and `sandboxes`
+functions/, scopes         `@sandbox` and `sandboxes`
 executor, isolated         `Executor` and `eval-isolation=process`
 interpreter/               `Interpreter`
 shipping/                  what goes in

@@ -1,5 +1,6 @@
 """The application's end of a channel. The other end may send anything or nothing, so every wait has a deadline."""
 
+import array
 import os
 import select
 import socket
@@ -65,7 +66,8 @@ class Channel:
             while rest:
                 try:
                     if descriptors:
-                        rest, descriptors = rest[socket.send_fds(self.connection, [rest], descriptors) :], ()
+                        rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", descriptors))]
+                        rest, descriptors = rest[self.connection.sendmsg([rest], rights, _NO_SIGPIPE) :], ()
                     else:
                         rest = rest[self.connection.send(rest, _NO_SIGPIPE) :]
                 except BlockingIOError:
@@ -87,6 +89,16 @@ class Channel:
         except Late:
             raise Expired from None
         return Message(frame.kind, value, has_records, len(frame.payload))
+
+    def wait_for_message(self, until: float, wake: int) -> bool:
+        """Wait as `receive` does. Returns False if the descriptor `wake` becomes readable before a message begins."""
+        if not self._reader.is_between_messages:
+            return True
+        self._poller.register(wake, select.POLLIN)
+        try:
+            return self._wait(until, wake)
+        finally:
+            self._poller.unregister(wake)
 
     def receive_bytes(self, size: int, until: float) -> bytes:
         reader = Reader(size)
@@ -113,29 +125,31 @@ class Channel:
                 raise Closed
             reader.advance(count)
 
-    def _wait(self, until: float) -> None:
+    def _wait(self, until: float, wake: int = -1) -> bool:
         if cancellation := deadlines.cancellation.get():
             self._poller.register(cancellation, select.POLLIN)
         try:
             while True:
                 check_deadline(until)
-                if self.poll(min(_LONGEST_POLL, until - time.monotonic())):
-                    return
+                ready = self._poll(min(_LONGEST_POLL, until - time.monotonic()))
+                if self.connection.fileno() in ready or wake in ready:
+                    return self.connection.fileno() in ready
         finally:
             if cancellation:
                 self._poller.unregister(cancellation)
 
-    def poll(self, seconds: float = 0) -> int:
-        """Pass on what has been printed, and return the socket's events."""
-        found, ours = 0, self.connection.fileno()
-        if ours < 0:
+    def poll(self) -> bool:
+        """Pass on what has been printed, and say whether the socket has an event."""
+        return self.connection.fileno() in self._poll(0)
+
+    def _poll(self, seconds: float) -> dict[int, int]:
+        if self.connection.fileno() < 0:
             raise Closed
-        for descriptor, events in self._poller.poll(max(seconds, 0) * 1000):
-            if descriptor == ours:
-                found = events
-            elif descriptor in self._pipes:
-                self._pump(descriptor)
-        return found
+        ready = dict(self._poller.poll(max(seconds, 0) * 1000))
+        for pipe in self._pipes:
+            if pipe in ready:
+                self._pump(pipe)
+        return ready
 
     def _pump(self, pipe: int) -> None:
         for _ in range(_MAX_CHUNKS):

@@ -73,13 +73,15 @@ def uncancelled() -> Iterator[None]:
         cancellation.reset(token)
 
 
-async def in_thread(work: Callable[..., T], *arguments: object) -> T:
-    """Like `asyncio.to_thread`, but cancelling it stops the work, and the default executor's size is no limit."""
+async def in_thread(work: Callable[..., T], *arguments: object, then: Callable[[], object] = bool) -> T:
+    """Like `asyncio.to_thread`, but cancelling it stops the work, and the default executor's size is no limit.
+
+    `then` is called once the work has ended, or could not start.
+    """
     import asyncio
 
     loop = asyncio.get_running_loop()
     done = asyncio.Event()
-    cancelled = Cancellation()
     outcome: dict[str, Any] = {}
 
     def run() -> None:
@@ -88,11 +90,16 @@ async def in_thread(work: Callable[..., T], *arguments: object) -> T:
             outcome["value"] = work(*arguments)
         except BaseException as error:
             outcome["error"] = error
-        cancellation.set(None)
+        then()
         with contextlib.suppress(RuntimeError):  # The loop has closed.
             loop.call_soon_threadsafe(done.set)
 
-    threading.Thread(target=contextvars.copy_context().run, args=(run,), name="pinfold", daemon=True).start()
+    try:
+        cancelled = Cancellation()
+        threading.Thread(target=contextvars.copy_context().run, args=(run,), name="pinfold", daemon=True).start()
+    except (OSError, RuntimeError):
+        then()
+        raise
     try:
         await done.wait()
     except BaseException:

@@ -1,9 +1,10 @@
 """Hands the log records of a worker's `Forwarder` to the application's own handlers."""
 
 import logging
+import sys
 
 from pinfold._errors import SandBoxProtocolError
-from pinfold._workers.wire.protocol import LOG_EXTRA_TYPES, Levels
+from pinfold._workers.wire.protocol import LOG_EXTRA_TYPES, Handled, Levels
 
 _STANDARD = frozenset(vars(logging.makeLogRecord({}))) | {"message", "asctime"}
 
@@ -16,24 +17,42 @@ def levels() -> Levels:
 
 def replay(data: object) -> None:
     match data:
-        case (str(name), int(level), str(path), int(line), str(function), str(message), str(details), dict(extra)) if (
-            0 <= level < 1000 and 0 <= line < 2**31
-        ):
+        case (
+            str(name),
+            int(level),
+            str(path),
+            int(line),
+            str(function),
+            str(text),
+            str(trace),
+            dict(extra),
+            int(done),
+        ) if 0 <= level < 1000 and 0 <= line < 2**31:
             logger = _nearest_logger(name)
             if logger.isEnabledFor(level):
-                record = logging.LogRecord(name, level, path, line, message, None, None, function)
-                record.exc_text = details or None
+                record = logging.LogRecord(name, level, path, line, text, None, None, function)
+                record.exc_text = trace or None
                 for key, value in extra.items():
-                    if (
-                        type(key) is str
-                        and type(value) in LOG_EXTRA_TYPES
-                        and key not in _STANDARD
-                        and not hasattr(record, key)
-                    ):
+                    is_new = type(key) is str and key not in _STANDARD and not hasattr(record, key)
+                    if is_new and type(value) in LOG_EXTRA_TYPES:
                         setattr(record, key, value)
-                logger.handle(record)
+                _handle(logger, record, done)
         case _:
             raise SandBoxProtocolError("the sandbox sent an invalid log record")
+
+
+def _handle(logger: logging.Logger, record: logging.LogRecord, handled: int) -> None:
+    """What a handler in the worker has written to the console is not written there again."""
+    if handled == Handled.NOT or (handled == Handled.ELSEWHERE and logger.hasHandlers()):
+        logger.handle(record)
+    elif not logger.disabled and logger.filter(record):
+        ancestor: logging.Logger | None = logger
+        while ancestor:
+            for handler in ancestor.handlers:
+                stream = getattr(handler, "stream", handler)
+                if record.levelno >= handler.level and stream is not sys.stderr and stream is not sys.stdout:
+                    handler.handle(record)
+            ancestor = ancestor.parent if ancestor.propagate else None
 
 
 def _nearest_logger(name: str) -> logging.Logger:

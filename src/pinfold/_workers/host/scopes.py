@@ -2,19 +2,17 @@
 
 import contextvars
 import os
-import threading
 from collections.abc import Sequence
-from typing import Self
+from typing import Any, Self
 
 from pinfold._errors import SandBoxError
-from pinfold._policy import Policy, select_policy
+from pinfold._policy import DEFAULT_FILE, Policy, quote, select_policy
 from pinfold._session import current
-from pinfold._workers.host.pool import Pool
-from pinfold._workers.wire.arguments import PolicyLike, refuse_nesting
+from pinfold._workers.host.functions.pool import Pool
+from pinfold._workers.wire.arguments import PolicyLike, calling_module, refuse_nesting
 
 _entered: contextvars.ContextVar[tuple["Scope", ...]] = contextvars.ContextVar("sandboxes", default=())
 _open: list["Scope"] = []  # In all threads, as a new thread does not inherit its parent's context.
-_lock = threading.Lock()
 
 
 class Scope:
@@ -35,14 +33,12 @@ class Scope:
     def publish(self) -> Self:
         self.is_open, self.outer = True, tuple(scope for scope in _entered.get() if scope.is_open)
         _entered.set((*self.outer, self))
-        with _lock:
-            _open.append(self)
+        _open.append(self)
         return self
 
     def withdraw(self) -> Pool:
-        with _lock:
-            _open.remove(self)
-            self.is_open = False
+        _open.remove(self)
+        self.is_open = False
         _entered.set(tuple(scope for scope in _entered.get() if scope.is_open))
         return self.pool
 
@@ -51,25 +47,40 @@ def enclosing_pool() -> Pool | None:
     for scope in reversed(_entered.get()):
         if scope.is_open:
             return scope.pool
-    with _lock:
-        if not _open:
-            return None
-        *others, last = _open
-        if any(other not in last.outer and other.pool.policy != last.pool.policy for other in others):
-            raise SandBoxError(
-                "several `with sandboxes()` blocks with different policies are open, and this thread is in none of "
-                "them: give the function a policy, or start the thread with contextvars.copy_context().run"
-            )
-        return last.pool
+    if not (scopes := _open.copy()):
+        return None
+    *others, last = scopes
+    if any(other not in last.outer and other.pool.policy != last.pool.policy for other in others):
+        raise SandBoxError(
+            "several `with sandboxes()` blocks with different policies are open, and this thread is in none of "
+            "them: give the function a policy, or start the thread with contextvars.copy_context().run"
+        )
+    return last.pool
 
 
-def choose_policy(policy: PolicyLike | None, rules: Sequence[str] = ()) -> Policy:
-    """With `learn=FILE` among its rules, the result is a learning policy."""
+def choose_policy(
+    policy: PolicyLike | None, rules: Sequence[str] = (), *, caller: dict[str, Any] | None = None
+) -> Policy:
+    """With `learn=FILE` among its rules, the result is a learning policy. `caller` is the asking module's globals."""
     if policy is not None and not isinstance(policy, Policy | str | os.PathLike):
         raise TypeError(f"policy must be a Policy or a path, not {type(policy).__name__}")
+    name = DEFAULT_FILE if policy is None else policy
+    if isinstance(name, str) and (own := _file_of_package(name, calling_module() if caller is None else caller)):
+        policy, rules = own, [f"learn={quote(own)}" if rule == f"learn={name}" else rule for rule in rules]
     learns = any(rule.startswith("learn=") and rule != "learn=false" for rule in rules)
     chosen = select_policy(policy, rules, missing_ok=learns)
     return chosen.for_learning() if chosen.learn_file and not chosen.learning else chosen
+
+
+def _file_of_package(name: str, caller: dict[str, Any]) -> str | None:
+    """A package may ship a policy. A bare file name is looked for from the caller up to its top-level package."""
+    package, directory = caller.get("__package__"), caller.get("__file__")
+    if package and isinstance(directory, str) and os.sep not in name:
+        for _ in package.split("."):
+            directory = os.path.dirname(os.path.abspath(directory))
+            if os.path.lexists(path := os.path.join(directory, name)):
+                return path
+    return None
 
 
 def policy_for_new_sandbox(policy: PolicyLike | None, what: str) -> Policy:

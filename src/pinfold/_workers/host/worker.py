@@ -12,11 +12,11 @@ from pinfold._errors import SandBoxError, SandBoxProtocolError
 from pinfold._policy import Policy
 from pinfold._workers.host import logs
 from pinfold._workers.host.channel import Closed, Message
-from pinfold._workers.host.deadlines import Expired, deadline
+from pinfold._workers.host.deadlines import Expired, deadline, is_cancelled, uncancelled
 from pinfold._workers.host.limits import limit_error, timeout_error
 from pinfold._workers.host.worker_sandbox import ForkServer, WorkerSandbox
 from pinfold._workers.wire.framing import frame_request
-from pinfold._workers.wire.protocol import Answer
+from pinfold._workers.wire.protocol import Answer, Cancel
 
 _FINAL = frozenset({Answer.RESULT, Answer.ERROR, Answer.YIELD})
 
@@ -42,13 +42,25 @@ class Worker:
         *,
         seconds: float | None,
         descriptors: Sequence[int] = (),
+        grace: float = 0,
     ) -> Message:
-        """Wait for the final answer to a request, passing on output and log records. Any fault ends the worker."""
+        """Wait for the final answer to a request, passing on output and log records. Any fault ends the worker.
+
+        If the waiting task is cancelled, the worker is told, and has `grace` seconds left in which to answer.
+        """
         until = deadline(seconds)
         try:
             self._output.restart()
             self.channel.send(frame_request(request, pickled), until, descriptors)
-            message = self.receive(until)
+            try:
+                message = self.receive(until)
+            except Expired:
+                if not (grace and is_cancelled()):
+                    raise
+                with uncancelled():
+                    until = min(until, deadline(grace))
+                    self.channel.send(frame_request(Cancel()), until)
+                    message = self.receive(until)
             if message.kind not in _FINAL:
                 raise SandBoxProtocolError("the sandbox sent a message of an unknown kind")
             return message
@@ -79,9 +91,14 @@ class Worker:
         with contextlib.suppress(OSError):
             self.channel.connection.shutdown(socket.SHUT_WR)
 
-    def wait_for_exit(self, until: float) -> None:
-        with contextlib.suppress(Closed, Expired, SandBoxError):
-            self.receive(until)
+    def wait_for_exit(self, until: float) -> bool:
+        """Returns whether it is gone."""
+        try:
+            with contextlib.suppress(Expired, SandBoxError):
+                self.receive(until)
+        except Closed:
+            return True
+        return False
 
     def end(self) -> int | None:
         """Kill it. Returns its exit status, if that is known."""

@@ -13,7 +13,7 @@ import sys
 import threading
 import weakref
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import BinaryIO, NamedTuple
 
 from pinfold._errors import Denial, SandBoxCrashError, SandBoxError, SandBoxProtocolError, SandBoxTimeoutError
 from pinfold._os.launcher.handle import Sandbox
@@ -77,6 +77,7 @@ class WorkerSandbox:
         host_environment: Mapping[str, str] | None = None,
         path: Sequence[str] | None = None,
         may_import: bool = True,
+        working_directory: str | None = None,
     ) -> None:
         """Returns while the sandbox starts.
 
@@ -86,13 +87,14 @@ class WorkerSandbox:
         self.policy = policy
         self.preload = preload
         self.in_use: set[object] = set()  # The processes that the application needs. When none is left, all are killed.
+        self.is_ours = True  # False in a forked copy of the application.
         self._lock = threading.Lock()
         self._numbers = itertools.count()
         self._ahead: Process | None = None
         self._limit_reached: Denial | None = None
         path = [os.path.abspath(entry) for entry in (sys.path if path is None else path) if isinstance(entry, str)]
         self._setup: Setup | None = Setup(service, path, list(preload))
-        with open(os.devnull, "wb") as nowhere:  # The application's stdout may carry a protocol.
+        with _open_null_device() as nowhere:  # The application's stdout may carry a protocol.
             self.box = Sandbox(
                 policy,
                 python_args=python_args,
@@ -101,7 +103,9 @@ class WorkerSandbox:
                 environment=environment,
                 host_environment=host_environment,
                 learn_file=policy.learn_file if policy.learning else None,
+                working_directory=working_directory,
                 stdout=nowhere.fileno(),
+                stderr=None if os.get_inheritable(2) else nowhere.fileno(),
             )
         self.server = ForkServer(Channel(self.box.channel))
         self._close = weakref.finalize(self, self.box.close)
@@ -180,6 +184,14 @@ class WorkerSandbox:
             with contextlib.suppress(SandBoxError):  # The call will find that the sandbox is gone.
                 self.box.restart_cpu_count()
 
+    def has_strays(self) -> bool:
+        """Whether the supervisor sees more processes than are in use."""
+        if not self.in_use:  # It has just been swept.
+            return False
+        with self._lock, contextlib.suppress(OSError, SandBoxError):
+            return self.box.count_processes() > len(self.in_use)
+        return True
+
     def end(self, process: Process) -> int | None:
         """Kill a worker. Returns its exit status, or None if its fork server is lost."""
         if not self.is_open:
@@ -230,6 +242,13 @@ class WorkerSandbox:
         return SandBoxCrashError(f"the worker was killed by {name} during the call")
 
 
+def _open_null_device() -> BinaryIO:
+    """A daemon may have closed its standard streams. They are filled, so that no channel takes the number of one."""
+    while (descriptor := os.open(os.devnull, os.O_RDWR)) < 3:
+        pass
+    return open(descriptor, "wb")
+
+
 def greet(channel: Channel, setup: Setup) -> None:
     """Send a sandbox its first request, and wait until it is ready."""
     try:
@@ -247,5 +266,11 @@ def _close_all() -> None:
         sandbox.close()
 
 
-# In a forked copy of the application this only lets go of the sandboxes, which stay the parent's.
-os.register_at_fork(after_in_child=_close_all)
+def _let_go() -> None:
+    """In a forked copy of the application. The sandboxes stay the parent's, and so do the threads that held locks."""
+    for sandbox in list(_sandboxes):
+        sandbox.is_ours, sandbox._lock = False, threading.Lock()
+        sandbox.close()
+
+
+os.register_at_fork(after_in_child=_let_go)

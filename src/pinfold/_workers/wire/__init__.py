@@ -4,5 +4,7 @@ protocol, interpreter                   the messages, and the order in which the
 framing                                 where a message begins and ends
 format, encode, decode, tables          values as data, never as code
 kinds, arrays, dataframes               the types that can cross
+fingerprint                             whether two processes have the same value
+arguments                               checks of the public interface
 error_description, error_rebuilding     exceptions as data
 """

@@ -1,8 +1,9 @@
 """Checks of the public interface's arguments, which are the same in the application and in a sandbox."""
 
 import os
+import sys
 from collections.abc import Sequence
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from pinfold._errors import SandBoxError
 from pinfold._policy import Policy
@@ -26,3 +27,11 @@ def check_preload(modules: Sequence[str]) -> tuple[str, ...]:
 
 def refuse_nesting(what: str) -> NoReturn:
     raise SandBoxError(f"{what}, and one sandbox cannot start inside another: use it from outside the sandbox")
+
+
+def calling_module() -> dict[str, Any]:
+    """The globals of the nearest caller outside Pinfold."""
+    frame = sys._getframe()
+    while frame.f_back and str(frame.f_globals.get("__name__")).partition(".")[0] == "pinfold":
+        frame = frame.f_back
+    return frame.f_globals

@@ -18,9 +18,9 @@ request to a handler. A new kind of worker is a new service with its own request
     Callback... n    ------------------->  one reply to each, in any order
                      <-------------------  RESULT, ERROR or YIELD: exactly one, which ends the exchange
 
-The host sends the next request only after the final answer. It ends a worker gently by closing its half of the channel:
-the worker then exits as a script does. A request may carry descriptors. That lets a worker fork a copy of itself which
-becomes a fork server on a new channel, so that further workers start from its state.
+Apart from `Cancel`, the next request follows the final answer. The host ends a worker gently by closing its half of the
+channel: the worker then exits as a script does. A request may carry descriptors. That lets a worker fork a copy of
+itself which becomes a fork server on a new channel, so that further workers start from its state.
 
 # Who believes whom
 
@@ -69,6 +69,22 @@ REPLY = struct.Struct("<i")
 
 class Ping(NamedTuple):
     """Asks any worker for a `RESULT` as soon as it has started."""
+
+
+class Cancel(NamedTuple):
+    """Cancels the coroutine that a worker is waiting for, if there is one. It gets no answer of its own."""
+
+
+class Define(NamedTuple):
+    """Run top-level statements of one of the application's modules. The result is a list of fingerprints."""
+
+    header: ModuleHeader
+    statements: list[tuple[bytes, SourceLines]]  # Marshalled code.
+    refused: set[str]  # The `@sandbox` functions among them that have another policy.
+    left_out: set[str]  # Globals that the application has, and that no statement sets.
+    report: list[str]  # The globals to report on, each with a plain and a deep fingerprint.
+    in_depth: list[str]  # For the others, the plain one stands for both.
+    levels: Levels
 
 
 class Load(NamedTuple):
@@ -162,6 +178,14 @@ class Callback(NamedTuple):
     kwargs: dict[Any, Any]
 
 
+class Handled(enum.IntEnum):
+    """Whether handlers in the worker have had a log record."""
+
+    NOT = 0
+    ELSEWHERE = 1
+    ON_THE_CONSOLE = 2
+
+
 class LogRecord(NamedTuple):
     logger: str
     level: int
@@ -171,6 +195,7 @@ class LogRecord(NamedTuple):
     message: str
     traceback: str
     extra: dict[str, Any]  # Its values are of the types in LOG_EXTRA_TYPES.
+    handled: int
 
 
 LOG_EXTRA_TYPES = (type(None), bool, int, float, str)

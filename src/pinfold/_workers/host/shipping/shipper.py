@@ -13,45 +13,30 @@ import marshal
 import os
 import pickle
 import sys
-import sysconfig
-import threading
 import types
-from collections.abc import Callable, Iterable
-from typing import Any, Protocol
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 import cloudpickle
 
 from pinfold._errors import SandBoxProtocolError
 from pinfold._policy import Policy
-from pinfold._workers.host.shipping.outline import Outline, globals_of
-from pinfold._workers.wire.protocol import ModuleHeader, SourceLines, Unpacking
+from pinfold._workers.host.shipping.effects import codes_in, globals_of
+from pinfold._workers.host.shipping.outline import Outline, header_of, is_installed, look_up, outline_of, sandboxed
+from pinfold._workers.wire.protocol import SourceLines, Unpacking
 
 _OUT_OF_BAND = 65536  # Larger buffers, such as arrays, are sent without a copy.
-_PINFOLD = os.path.dirname(os.path.dirname(os.path.dirname(os.path.dirname(__file__)))) + "/"
-_HEADER = ("__name__", "__file__", "__package__", "__path__")
 _SCALARS = frozenset({type(None), bool, int, float, str, bytes})
 _CACHED_FUNCTION = type(functools.cache(len))
 _CODE = (types.ModuleType, type, types.FunctionType, types.BuiltinFunctionType, _CACHED_FUNCTION)
 _ENVIRON = type(os.environ)
 
-Pickled = list[bytes | memoryview]
+Pickled = Sequence[bytes | memoryview]
 Reduction = tuple[Any, ...]
 
 
-class Sandboxed(Protocol):
-    """What `@sandbox` keeps as `wrapper.__sandbox__`."""
-
-    function: Callable[..., Any]
-    wrapper: Callable[..., Any]
-
-    def may_run_under(self, policy: Policy) -> bool: ...
-
-
-# The decorated functions at the top level of modules and classes, by module and qualified name.
-sandboxed: dict[str, dict[str, Sandboxed]] = {}
-
-_outlines: dict[str, tuple[object, Outline]] = {}
-_outlining = threading.RLock()
+class Needs(dict[Outline, frozenset[str]]):
+    """The globals of the application's modules that a worker must have before it can load a pickle."""
 
 
 class Shipper:
@@ -64,9 +49,10 @@ class Shipper:
         self.by_value = by_value
         self._imported = {*preloaded, *(rule.value for rule in policy.rules_for("python-import"))} - {"__main__"}
 
-    def pack(self, value: object) -> Pickled:
+    def pack(self, value: object, needs: Needs | None = None) -> Pickled:
+        """Adds to `needs`, which stays empty for a shipper by value."""
         file = io.BytesIO()
-        buffers: Pickled = []
+        buffers: list[memoryview] = []
 
         def is_in_band(buffer: pickle.PickleBuffer) -> bool:
             if buffer.raw().nbytes < _OUT_OF_BAND:
@@ -75,16 +61,16 @@ class Shipper:
             return False
 
         try:
-            _Pickler(self, file, is_in_band).dump(value)
+            _Pickler(self, file, is_in_band, Needs() if needs is None else needs).dump(value)
         except (TypeError, ValueError, pickle.PicklingError, RecursionError) as error:
             raise SandBoxProtocolError(f"a value cannot be sent into the sandbox: {error}") from error
         return [file.getvalue(), *buffers]
 
-    def pack_call(self, function: object, args: tuple[object, ...], kwargs: dict[str, object]) -> Pickled:
+    def pack_call(self, function: object, args: tuple[object, ...], kwargs: dict[str, object], needs: Needs) -> Pickled:
         """`function` is None if the worker has it already."""
         if function is None and _SCALARS.issuperset(map(type, (*args, *kwargs.values()))):
             return [pickle.dumps((None, args, kwargs))]  # Making our pickler would be a tenth of such a call.
-        return self.pack((function, args, kwargs))
+        return self.pack((function, args, kwargs), needs)
 
     def is_fixed(self, function: Any) -> bool:
         """Whether it is sent as a name, so that a worker may keep it. A closure's values can change."""
@@ -100,7 +86,7 @@ class Shipper:
         if name == "__main__" or (sandboxed.get(name) and not self.by_value and _has_decorated_definition(module)):
             return False
         file = vars(module).get("__file__")
-        if not isinstance(file, str) or not file.endswith(".py") or _is_installed(file):
+        if not isinstance(file, str) or not file.endswith(".py") or is_installed(file):
             return hasattr(module, "__spec__") and module.__spec__ is not None
         return not self.by_value and not self.policy.learning and self.policy.deny_import(name) is None
 
@@ -111,12 +97,12 @@ class Shipper:
         if module is None or not isinstance(qualname, str) or "<" in qualname:
             return None
         entry = sandboxed.get(module.__name__, {}).get(qualname)
-        is_plain = _look_up(module, qualname) is obj
+        is_plain = look_up(module, qualname) is obj
         if not is_plain and not (entry and entry.function is obj):
             return None
         if is_plain and self.is_imported(module.__name__):
             return module, qualname, False
-        outline, code = _outline(module), getattr(inspect.unwrap(obj), "__code__", None)
+        outline, code = outline_of(module), getattr(inspect.unwrap(obj), "__code__", None)
         if outline is None or (code and code.co_filename.startswith("<")):  # Typed at a prompt.
             return None
         is_defined = outline.defines(qualname.partition(".")[0]) if is_plain else qualname in outline.sandboxed
@@ -147,9 +133,12 @@ _guest = functools.cache(_GuestFunction)  # One of each, so that a pickle names 
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    def __init__(self, shipper: Shipper, file: io.BytesIO, is_in_band: Callable[[pickle.PickleBuffer], bool]) -> None:
+    def __init__(
+        self, shipper: Shipper, file: io.BytesIO, is_in_band: Callable[[pickle.PickleBuffer], bool], needs: Needs
+    ) -> None:
         super().__init__(file, 5, is_in_band)
         self._shipper = shipper
+        self._needs = needs
         self._shared: dict[int, object] = {}  # What stands for each namespace and cell, so that they stay shared.
 
     def reducer_override(self, obj: Any) -> Any:
@@ -175,19 +164,11 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return cloudpickle.cloudpickle._dynamic_class_reduce(obj)
 
     def _namespace(self, module: types.ModuleType, names: Iterable[str]) -> _Call:
-        outline = None if self._shipper.is_imported(module.__name__) else _outline(module)
+        outline = None if self._shipper.is_imported(module.__name__) else outline_of(module)
         if outline is None:
             return _Call(_guest("namespace_of_library"), module.__name__)
-        statements, left_out = outline.needed_for(names)
-        entries = sandboxed.get(module.__name__, {})
-        refused = {
-            qualname
-            for statement in statements
-            for qualname in statement.sandboxed
-            if qualname not in entries or not entries[qualname].may_run_under(self._shipper.policy)
-        }
-        header = _header(vars(module))
-        return _Call(_guest("define"), header, [statement.packed for statement in statements], refused, left_out)
+        self._needs[outline] = self._needs.get(outline, frozenset()).union(names)
+        return _Call(_guest("namespace_of_copy"), module.__name__)
 
     def _reduce_function(self, function: types.FunctionType) -> Reduction:
         code, lines, names, attribute_names = _pack_code(function.__code__, function.__code__.co_filename)
@@ -200,7 +181,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         elif module and vars(module) is home and self._has_statements(module, function):
             namespace = self._namespace(module, names)
         else:
-            namespace = self._shared.setdefault(id(home), _header(home))
+            namespace = self._shared.setdefault(id(home), header_of(home))
             variables = {
                 name: _as_import(home[name], attribute_names)
                 for name in names
@@ -221,15 +202,13 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
     def _has_statements(self, module: types.ModuleType, function: types.FunctionType) -> bool:
         is_from_file = function.__code__.co_filename == vars(module).get("__file__")
-        return not self._shipper.by_value and is_from_file and _outline(module) is not None
+        return not self._shipper.by_value and is_from_file and outline_of(module) is not None
 
 
 @functools.lru_cache(256)
 def _pack_code(code: types.CodeType, filename: str) -> tuple[bytes, SourceLines, frozenset[str], frozenset[str]]:
     """The code, its source lines, the globals that it reads and all the names in it."""
-    codes = [code]
-    for current in codes:
-        codes += [inner for inner in current.co_consts if isinstance(inner, types.CodeType)]
+    codes = codes_in(code)
     numbers = {number for current in codes for *_, number in current.co_lines() if number}
     lines = {number: linecache.getline(filename, number) or "\n" for number in numbers}
     names = frozenset(name for current in codes for name in current.co_names)
@@ -246,48 +225,6 @@ def _as_import(value: object, attribute_names: frozenset[str]) -> object:
     return _Call(_guest("import_for_program"), *modules)
 
 
-def _header(namespace: dict[str, Any]) -> ModuleHeader:
-    header = {name: namespace[name] for name in _HEADER if name in namespace}
-    return header | ({"__path__": list(header["__path__"])} if "__path__" in header else {})
-
-
-def _look_up(module: types.ModuleType, qualname: str) -> object:
-    found: object = module
-    for name in qualname.split("."):
-        found = getattr(found, "__dict__", {}).get(name)
-    return found.__func__ if isinstance(found, staticmethod) else found
-
-
 def _has_decorated_definition(module: types.ModuleType) -> bool:
-    """True of an application even if it is installed. `sandbox(library.function)` does not make a library one."""
-    outline = _outline(module)
+    outline = outline_of(module)
     return outline is not None and bool(outline.sandboxed)
-
-
-@functools.lru_cache(1024)
-def _is_installed(file: str) -> bool:
-    return file.startswith((_PINFOLD, sysconfig.get_path("stdlib") + "/")) or any(
-        folder in file for folder in ("/site-packages/", "/dist-packages/")
-    )
-
-
-def _outline(module: types.ModuleType) -> Outline | None:
-    """None if the module has no source file, as at a prompt."""
-    name, file, spec = module.__name__, vars(module).get("__file__"), vars(module).get("__spec__")
-
-    def is_sandboxed(qualname: str, line: int) -> bool:
-        entry = sandboxed.get(name, {}).get(qualname)
-        if entry is None or _look_up(module, qualname) is entry.function:
-            return False
-        code = getattr(entry.function, "__code__", None)
-        return code is not None and (code.co_filename, code.co_firstlineno) == (file, line)
-
-    with _outlining:
-        if name not in _outlines or _outlines[name][0] is not spec:  # Reloading makes a new spec.
-            if not isinstance(file, str) or file.startswith("<") or file.endswith("/_pyrepl/__main__.py"):
-                return None
-            linecache.checkcache(file)
-            if not (source := linecache.getlines(file, vars(module))) or file.endswith(".pyc"):
-                return None
-            _outlines[name] = spec, Outline(module, source, is_sandboxed)
-        return _outlines[name][1]

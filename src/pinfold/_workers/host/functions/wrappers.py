@@ -3,6 +3,8 @@
 import functools
 import inspect
 import itertools
+import os
+import sys
 import threading
 import weakref
 from collections.abc import AsyncGenerator, Callable, Generator
@@ -10,10 +12,9 @@ from typing import Any
 
 from pinfold._errors import SandBoxError
 from pinfold._policy import Policy
-from pinfold._workers.host.deadlines import in_thread
-from pinfold._workers.host.pool import Call, Pool
+from pinfold._workers.host.functions.pool import Call, Pool
 from pinfold._workers.host.scopes import choose_policy, enclosing_pool
-from pinfold._workers.host.shipping.shipper import sandboxed
+from pinfold._workers.host.shipping.outline import sandboxed, source_of
 
 _keys = itertools.count()
 _pools: weakref.WeakValueDictionary[Policy, Pool] = weakref.WeakValueDictionary()
@@ -26,6 +27,8 @@ def decorate(
     """`name` is the function's module and qualified name, if those lead to it."""
     entry = _Sandboxed(function, policy, timeout)
     if name:
+        if name[0] in sys.modules:
+            source_of(sys.modules[name[0]])
         entries = sandboxed.setdefault(name[0], {})
         if name[1] not in entries or entries[name[1]].function is not function:  # The definition's own comes first.
             entries[name[1]] = entry
@@ -51,7 +54,7 @@ class _Sandboxed:
         if self._policy is None and (pool := enclosing_pool()):
             return pool
         if self._pool is None:
-            policy = choose_policy(self._policy)
+            policy = choose_policy(self._policy, caller=getattr(self.function, "__globals__", {}))
             with _lock:  # Functions with the same policy share their workers, and so their module's state.
                 self._pool = _pools.get(policy) or _pools.setdefault(policy, Pool(policy))
         return self._pool
@@ -64,18 +67,19 @@ class _Sandboxed:
             return (yield from self._find_pool().iterate(self._call(args, kwargs)))
 
         async def coroutine(*args: Any, **kwargs: Any) -> Any:
-            return await in_thread(self._find_pool().call, self._call(args, kwargs))
+            return await self._find_pool().call_async(self._call(args, kwargs))
 
         async def async_generator(*args: Any, **kwargs: Any) -> AsyncGenerator[Any, Any]:
-            items = self._find_pool().iterate(self._call(args, kwargs))
+            pool = self._find_pool()
+            items = pool.iterate(self._call(args, kwargs), has_turn=True)
             step: list[Any] = [items.send, None]
-            while found := await in_thread(_advance, *step):
+            while found := await pool.in_turn(_advance, *step):
                 try:
                     step = [items.send, (yield found[0])]
                 except Exception as error:
                     step = [items.throw, error]
                 except BaseException:
-                    await in_thread(items.close)
+                    await pool.in_turn(items.close)
                     raise
 
         if inspect.isasyncgenfunction(self.function):
@@ -90,3 +94,11 @@ def _advance(method: Callable[[Any], Any], argument: object) -> tuple[Any, ...]:
         return (method(argument),)
     except StopIteration:
         return ()
+
+
+def _renew_lock() -> None:
+    global _lock
+    _lock = threading.Lock()
+
+
+os.register_at_fork(after_in_child=_renew_lock)
