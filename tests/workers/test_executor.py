@@ -120,6 +120,15 @@ def test_preloaded_modules_are_there_and_random_numbers_differ():
         Executor(POLICY, preload=["no_such_module"])
 
 
+@pytest.mark.parametrize("provider", ["auto", "subprocess"])
+def test_a_templates_modules_are_there_whether_or_not_a_sandbox_is_forked_from_it(provider):
+    policy = Policy.parse(f"python-import=sys\nos-sandbox={provider}")
+    with pinfold.Template(["colorsys"]) as template, Executor(policy, 1, template=template) as pool:
+        assert pool.submit(lambda: "colorsys" in sys.modules).result()
+    with pytest.raises(TypeError, match=r"pinfold\.Template"):
+        Executor(policy, template=["colorsys"])
+
+
 def test_a_fault_fails_only_its_task():
     with Executor(Policy.parse("py-sandbox=false"), 2, timeout=1) as pool:
         hang, crash, fine = pool.submit(time.sleep, 60), pool.submit(os.abort), pool.submit(abs, -1)

@@ -17,6 +17,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, ParamSpec, TypeVar
 
 from pinfold._errors import SandBoxCrashError, SandBoxError, SandBoxProtocolError
+from pinfold._os.launcher.template import Template
 from pinfold._workers.host import logs
 from pinfold._workers.host.channel import Closed, Message
 from pinfold._workers.host.deadlines import Expired, deadline
@@ -43,6 +44,7 @@ class Executor(concurrent.futures.Executor):
     """Runs each task in a fresh, confined process. Tasks may be lambdas and closures.
 
     `timeout` is in seconds, for each task. The modules in `preload` are imported once, before the processes fork.
+    Those of a `template` are imported once for all sandboxes.
     """
 
     __module__ = "pinfold"
@@ -54,7 +56,9 @@ class Executor(concurrent.futures.Executor):
         *,
         timeout: float | None = None,
         preload: Sequence[str] = (),
+        template: Template | None = None,
     ) -> None:
+        self._template = template
         self._policy = policy_for_new_sandbox(policy, "an Executor")
         self._seconds = time_limit(self._policy, check_timeout(timeout))
         self._preload = (*check_preload(preload), *FOR_RESULTS)
@@ -117,7 +121,7 @@ class Executor(concurrent.futures.Executor):
             sandbox.close()
 
     def _new_sandbox(self) -> WorkerSandbox:
-        sandbox = WorkerSandbox(self._policy, CALLS, preload=self._preload)
+        sandbox = WorkerSandbox(self._policy, CALLS, preload=self._preload, template=self._template)
         self._sandboxes.add(sandbox)
         if self._is_aborted:
             sandbox.close()

@@ -17,6 +17,7 @@ from typing import BinaryIO, NamedTuple
 
 from pinfold._errors import Denial, SandBoxCrashError, SandBoxError, SandBoxProtocolError, SandBoxTimeoutError
 from pinfold._os.launcher.handle import Sandbox
+from pinfold._os.launcher.template import Template
 from pinfold._policy import Policy
 from pinfold._workers.host.channel import Channel, Closed, socket_pair
 from pinfold._workers.host.deadlines import Expired, deadline, uncancelled
@@ -77,7 +78,7 @@ class WorkerSandbox:
         host_environment: Mapping[str, str] | None = None,
         path: Sequence[str] | None = None,
         may_import: bool = True,
-        working_directory: str | None = None,
+        template: Template | None = None,
     ) -> None:
         """Returns while the sandbox starts.
 
@@ -93,17 +94,19 @@ class WorkerSandbox:
         self._ahead: Process | None = None
         self._limit_reached: Denial | None = None
         path = [os.path.abspath(entry) for entry in (sys.path if path is None else path) if isinstance(entry, str)]
-        self._setup: Setup | None = Setup(service, path, list(preload))
+        # A sandbox that could not be forked from the template imports its modules for itself.
+        modules = [*template.preload, *preload] if isinstance(template, Template) else list(preload)
+        self._setup: Setup | None = Setup(service, path, modules)
         with _open_null_device() as nowhere:  # The application's stdout may carry a protocol.
             self.box = Sandbox(
                 policy,
                 python_args=python_args,
                 import_roots=path if may_import else (),
-                modules=preload,
+                modules=modules,
                 environment=environment,
                 host_environment=host_environment,
                 learn_file=policy.learn_file if policy.learning else None,
-                working_directory=working_directory,
+                template=template,
                 stdout=nowhere.fileno(),
                 stderr=None if os.get_inheritable(2) else nowhere.fileno(),
             )
