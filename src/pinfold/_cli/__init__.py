@@ -15,6 +15,7 @@ _READER_GONE = 141  # What a shell reports of a program that SIGPIPE ended.
 # Each command: the module with its `main(arguments)`, and its line in the help.
 _COMMANDS = {
     "run": ("run", "run a Python program under a policy"),
+    "exec": ("exec", "run any command under a policy"),
     "learn": ("run", "run a trusted program and write the rules that it needs"),
     "init": ("init", "write a commented policy that documents every key"),
     "check": ("check", "show a policy's errors, risky grants and effective rights"),

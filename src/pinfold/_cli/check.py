@@ -28,7 +28,12 @@ def main(arguments: list[str]) -> int:
     parser = argument_parser("check", __doc__)
     parser.add_argument("file", metavar="FILE", nargs="?", help=f"default: ./{DEFAULT_FILE}, else the built-in policy")
     parser.add_argument("--policy", metavar="FILE", help="the same as FILE")
-    return carry_out(_check, parser.parse_args(arguments))
+    parser.epilog = "After `--`, a COMMAND adds what it needs in order to start under `pinfold exec`."
+    end = arguments.index("--") if "--" in arguments else len(arguments)
+    command = arguments[end + 1 :]
+    if len(command) == 1 and os.path.isfile(command[0]) and not os.access(command[0], os.X_OK):
+        end, command = len(arguments), []  # As in `pinfold check -- FILE`.
+    return carry_out(_check, parser.parse_args(arguments[:end], argparse.Namespace(command=command)))
 
 
 def _check(options: argparse.Namespace) -> int:
@@ -36,12 +41,18 @@ def _check(options: argparse.Namespace) -> int:
     policy = select_policy(name, warn=lambda _: None)  # They are listed below.
     name = name or (DEFAULT_FILE if os.path.exists(DEFAULT_FILE) else "the built-in policy")
     policy.environment(os.environ)  # Patterns that tie on a variable of this host are an error too.
-    files = file_rules(policy)
+    program, unenforced = None, list[str]()
+    if options.command:
+        from pinfold._cli.exec import review
+
+        policy, program, unenforced = review(policy, options.command)
+    files = file_rules(policy, program)
     doubts = doubts_about(policy)
     doubted = {(rule.text, rule.origin) for rule, _ in doubts}
     undoubted = (rule for rule in policy.rules if (rule.text, rule.origin) not in doubted)
     risks = [(rule, risk) for rule in undoubted if (risk := risk_of(rule, policy, home()))]
     warnings = [{"message": message, **rule_fields(rule)} for rule, message in doubts + risks]
+    warnings += [{"message": message.removeprefix("warning: "), **rule_fields(None)} for message in unenforced]
     notes = [{"message": note, **rule_fields(rule)} for note, rule in _notes(policy, files)]
     rights = [{"right": right, "layer": layer, **rule_fields(rule)} for right, layer, rule in _rights(policy)]
     always = _always_granted(files)
