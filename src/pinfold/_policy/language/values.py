@@ -17,7 +17,7 @@ SIZE: Kind = (
     {"": 1, "b": 1} | {unit + end: 1024**power for power, unit in enumerate("kmg", 1) for end in ("", "b", "ib")},
 )
 COUNT: Kind = "a whole number such as 100", {"": 1}
-_MODULE_GROUPS = ("@stdlib",)
+_MODULE_GROUPS = ("@stdlib", "@installed")
 _NEVER = ("false", "no", "off", "none", "never", "deny", "disable", "disabled", "lock", "locked", "null", "n")
 
 
@@ -98,7 +98,7 @@ def module_name(text: str) -> str:
     module = text.removesuffix(".*")
     if not is_module_name(module):
         hint = suggest(text, _MODULE_GROUPS)
-        raise Mistake(f"'{text}' is not a module, @stdlib or *; separate modules with commas{hint}")
+        raise Mistake(f"'{text}' is not a module, @stdlib, @installed or *; separate modules with commas{hint}")
     return module
 
 

@@ -6,18 +6,14 @@ from pinfold._policy import addresses
 from pinfold._policy.capabilities import capabilities_of
 from pinfold._policy.decisions.files import is_within
 from pinfold._policy.decisions.network import NetRule
+from pinfold._policy.decisions.suggestions import is_broad as is_broad
+from pinfold._policy.decisions.suggestions import looks_secret as looks_secret
 from pinfold._policy.language import call_table
 from pinfold._policy.policy import Policy
 from pinfold._policy.rule import Rule, matches, split_pattern
 
-_SYSTEM_FOLDERS = """/ /boot /dev /etc /home /media /mnt /opt /proc /root /run /srv /sys /tmp /usr /usr/local /var
-    /var/lib /var/log /var/run /var/tmp""".split()
 _FACTS_IN_PROC = """/proc/cgroups /proc/filesystems /proc/sys/kernel/ngroups_max /proc/sys/kernel/osrelease /proc/uptime
     /proc/version""".split()
-_HOME_FOLDERS = (".cache", ".config", ".local", ".local/share", ".local/state")
-_SECRET_FILES = """.env .env.* .ssh .aws .azure .gnupg .kube .docker .netrc .pgpass .pypirc .npmrc .git-credentials
-    gcloud credentials credentials.* secrets secrets.* id_rsa id_ecdsa id_ed25519 shadow *.pem *.key *.p12
-    *.pfx""".split()
 _RUN_LATER = """.git .github .bashrc .bash_profile .profile .zshrc .envrc .gitconfig autostart crontab cron.* systemd
     Makefile __pycache__""".split()
 _SECRET_WORDS = ("SECRET", "TOKEN", "PASSWORD", "PASSWD", "CREDENTIAL", "KEY", "AUTH", "DATABASE_URL", "DSN")
@@ -36,20 +32,9 @@ _SETTINGS = {
     ("py-sandbox", "false"): "imports, sensitive calls and eval are not checked",
     ("eval-namespace", "caller"): "evaluated source sees all of its caller's variables",
 }
-_EVERY_IMPORT = "allows every import, and makes the application's own sources readable, its settings.py too"
+_EVERY_IMPORT = "makes the application's own modules readable, a settings.py too; @installed allows only packages"
 _SOME_IPV4, _SOME_IPV6 = "1.0.0.0", "2600::"  # Public addresses, to ask the rules about.
 _LINK_LOCAL = addresses.parse_address("169.254.0.0") or 0
-
-
-def is_broad(path: str, home: str) -> bool:
-    """Whether a folder holds far more than any one program's files."""
-    if home and (is_within(home, path) or path.removeprefix(home + "/") in _HOME_FOLDERS):
-        return True
-    return path in _SYSTEM_FOLDERS
-
-
-def looks_secret(path: str) -> bool:
-    return _has_name(path, _SECRET_FILES)
 
 
 def looks_like_socket(path: str) -> bool:
