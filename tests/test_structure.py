@@ -20,13 +20,12 @@ MAX_LINES, MAX_FILES = 450, 16
 
 # Each part imports only from those before it. "__init__" is the public interface.
 ORDER = """
-    _errors _error_kinds _policy _events _session _facts _learn _os _eval _python _workers _evaluation __init__
+    _denial _error_kinds _errors _policy _events _session _facts _learn _os _eval _python _workers _evaluation __init__
     integrations _cli __main__
 """.split()
 
 # The imports that go the other way. None may run when its module loads.
 LATE_IMPORTS = {
-    ("_errors.py", "_error_kinds"): "one home for all exceptions, most of which a run never needs",
     ("_policy/policy.py", "_facts"): "Policy.parse and Policy.load are public, and need files and the environment",
     ("_python/dynamic_code.py", "_workers"): "eval-isolation=process runs the evaluation in a worker",
 }

@@ -13,6 +13,7 @@ import pytest
 from pinfold._os import filter as allowlist
 from pinfold._os.linux import landlock, namespaces, notify, raw, seccomp, syscalls
 from pinfold._os.supervisor.files import directory_ops, metadata, paths
+from pinfold._os.supervisor.limits import buffers
 from pinfold._os.supervisor.network import addresses, sending, sockets
 from support.host import cannot_run
 
@@ -29,6 +30,7 @@ LIBC_HEADERS = "stddef.h sys/socket.h sys/mount.h netinet/in.h"
 KERNEL_CONSTANTS = [
     (landlock, "LANDLOCK_ACCESS_FS_", "EXECUTE WRITE_FILE READ_FILE READ_DIR MAKE_REG MAKE_SOCK"),
     (landlock, "LANDLOCK_ACCESS_FS_", "REMOVE_DIR REMOVE_FILE MAKE_DIR MAKE_FIFO MAKE_SYM REFER"),
+    (allowlist, "", "_F_SETPIPE_SZ"),
     (allowlist, "", "_AT_REMOVEDIR _AT_EMPTY_PATH _RENAME_WHITEOUT"),
     (landlock, "LANDLOCK_", "_CREATE_RULESET_VERSION _RULE_PATH_BENEATH"),
     (namespaces, "", "_NEW_MOUNT=CLONE_NEWNS _NEW_IPC=CLONE_NEWIPC _NEW_USER=CLONE_NEWUSER"),
@@ -52,7 +54,8 @@ KERNEL_CONSTANTS = [
     (metadata, "", "_MAX_ATTRIBUTE=XATTR_SIZE_MAX"),
 ]
 LIBC_CONSTANTS = [
-    (allowlist, "", "_AF_UNIX _AF_INET _AF_INET6 _MSG_FASTOPEN"),
+    (allowlist, "", "_AF_UNIX _AF_INET _AF_INET6 _MSG_FASTOPEN _SOL_SOCKET _SO_SNDBUF"),
+    (buffers, "", "_SO_MEMINFO"),
     (allowlist, "", "_STREAM=SOCK_STREAM _DATAGRAM=SOCK_DGRAM _SEQUENCED=SOCK_SEQPACKET"),
     (namespaces, "MNT_", "_DETACH"),
     (sending, "", "_MSG_ZEROCOPY"),

@@ -8,6 +8,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from pinfold._policy import Policy
 
+_IMPORT_ROOT = "an editable install"
 _PROGRAMS_OWN = ("the program", "sources of allowed modules")
 
 
@@ -17,6 +18,10 @@ def nearby_directories(policy: "Policy", files: FileRules, working_directory: st
     paths += [grant.rule.value for grant in files.exposed.values() if grant.rule]  # As written, before any link.
     paths += [grant.path for grant in files.grants if grant.purpose in _PROGRAMS_OWN and grant.access == "read"]
     parents = {existing_directory(parent) for parent in set(map(os.path.dirname, paths))}
+    # Otherwise a local module that no rule names would pass for one that is not installed.
+    parents |= {
+        path for path, reason in files.protected.items() if reason.startswith(_IMPORT_ROOT) and os.path.isdir(path)
+    }
     return sorted({working_directory, *map(os.path.realpath, parents)})
 
 

@@ -61,7 +61,7 @@ METADATA_CALLS = tuple(
 )
 STAT_CALLS = ("access", "chdir", "faccessat", "faccessat2", "lstat", "newfstatat", "stat", "statx")
 SOCKET_CALLS = ("socket", "bind", "listen", "connect", "sendto", "sendmsg", "sendmmsg")
-COUNTED_CALLS = ("clone", "fork", "vfork", "mmap", "memfd_create", "exit_group")
+COUNTED_CALLS = ("clone", "fork", "vfork", "mmap", "memfd_create", "exit_group", "fallocate", "ftruncate", "setsockopt")
 _SIGNAL_CALLS = ("kill", "rt_sigqueueinfo", "rt_tgsigqueueinfo", "tgkill", "tkill")
 # The argument that names the process to tune.
 TUNING_CALLS = {
@@ -106,6 +106,7 @@ _CLONE_FILES, _CLONE_THREAD = 0x400, 0x10000
 _F_SETFL, _F_SETOWN, _F_SETOWN_EX, _F_SETLEASE, _F_SETDELEG = 4, 8, 15, 1024, 1040
 _AF_UNIX, _AF_INET, _AF_INET6 = 1, 2, 10
 _STREAM, _DATAGRAM, _SEQUENCED, _TYPE_BITS = 1, 2, 5, 0xF
+_F_SETPIPE_SZ, _SOL_SOCKET, _SO_SNDBUF = 1031, 1, 7
 _TCP, _UDP = 6, 17
 _MSG_FASTOPEN = 0x20000000
 _PRIO_PROCESS, _IOPRIO_WHO_PROCESS = 0, 1
@@ -205,6 +206,7 @@ def _network(plan: "Plan") -> dict[str, Verdict]:
         "sendmmsg": [(no_fast_open, [has_any(3, _MSG_FASTOPEN)]), (addressed, [])],
         "setsockopt": [
             *[(_EPERM, [equals(1, level), equals(2, option)]) for level, option in refused_options],
+            (NOTIFY if "limit-memory" in plan.limits else ALLOW, [equals(1, _SOL_SOCKET), equals(2, _SO_SNDBUF)]),
             (ALLOW, []),
         ],
     }
@@ -214,6 +216,8 @@ def _processes(plan: "Plan") -> dict[str, Verdict]:
     table: dict[str, Verdict] = dict.fromkeys(_SIGNAL_CALLS, ALLOW)
     # A lease or a delegation makes other processes wait for the file.
     controls: Clauses = [(_EPERM, [equals(1, command)]) for command in (_F_SETLEASE, _F_SETDELEG)]
+    if "limit-memory" in plan.limits:  # Each pipe is counted at its usual size.
+        controls.append((_EPERM, [equals(1, _F_SETPIPE_SZ), has_any(2, 0xFFFF0000), differs(2, 0x10000)]))
     if not plan.scopes_signals:
         if plan.namespaced:
             # Of the processes outside, only the caller's own group can still be named: as 0.
@@ -236,11 +240,13 @@ def _processes(plan: "Plan") -> dict[str, Verdict]:
         clauses: Clauses = [(_EPERM, [differs(0, one_process[name])])] if name in one_process else []
         others: Clauses = [(_EPERM, [equals(target, 1)]), (ALLOW, [])] if plan.namespaced else [(NOTIFY, [])]
         table[name] = [*clauses, (ALLOW, [equals(target, 0)]), *others]
-    forking = NOTIFY if plan.limits.keys() & {"limit-processes", "limit-cpu"} else ALLOW
+    # A new process must be counted, or at least be watched for activity.
+    forking = NOTIFY if plan.limits.keys() - {"limit-time", "limit-output", "limit-file-size"} else ALLOW
+    threading = NOTIFY if "limit-threads" in plan.limits else ALLOW
     table["fork"] = table["vfork"] = forking
     table["clone"] = [
         (_EPERM, [has_any(0, ANY_NAMESPACE)]),
-        (ALLOW, [equals(0, _CLONE_THREAD | _CLONE_FILES, _CLONE_THREAD | _CLONE_FILES)]),
+        (threading, [equals(0, _CLONE_THREAD | _CLONE_FILES, _CLONE_THREAD | _CLONE_FILES)]),
         # The supervisor relies on one descriptor table for each process.
         (_EPERM, [has_any(0, _CLONE_THREAD | _CLONE_FILES)]),
         (forking, []),
@@ -250,7 +256,7 @@ def _processes(plan: "Plan") -> dict[str, Verdict]:
 
 def _limits(plan: "Plan") -> dict[str, Verdict]:
     table: dict[str, Verdict] = {}
-    if plan.limits.keys() & {"limit-memory", "limit-open-files"}:
+    if plan.limits.keys() & {"limit-memory", "limit-open-files", "limit-disk"}:
         # It would close the process's folder in /proc to the supervisor, which counts there.
         table["prctl"] = [(_EPERM, [equals(0, _PR_SET_DUMPABLE), equals(1, 0)]), (ALLOW, [])]
     if "limit-memory" in plan.limits:
@@ -259,7 +265,12 @@ def _limits(plan: "Plan") -> dict[str, Verdict]:
         table["mmap"] = [(NOTIFY, [has_any(3, _MAP_SHARED), has_any(3, _MAP_ANONYMOUS)]), (ALLOW, [])]
     if "limit-cpu" in plan.limits:
         table["exit_group"] = NOTIFY  # A child that nobody waits for takes its CPU time with it.
+    if "limit-disk" in plan.limits:
+        table["fallocate"] = table["ftruncate"] = NOTIFY
     if "limit-file-size" in plan.limits:
         # With a mode it reserves blocks without making the file longer.
-        table["fallocate"] = [(ALLOW, [equals(1, 0)]), (refuse(errno.EOPNOTSUPP), [])]
+        table["fallocate"] = [
+            (NOTIFY if "limit-disk" in plan.limits else ALLOW, [equals(1, 0)]),
+            (refuse(errno.EOPNOTSUPP), []),
+        ]
     return table

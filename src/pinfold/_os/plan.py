@@ -25,9 +25,7 @@ if TYPE_CHECKING:
     from pinfold._os.providers.host_facts import HostFacts
     from pinfold._policy import Policy
 
-LIMITS = (
-    "limit-time limit-cpu limit-memory limit-processes limit-open-files limit-file-size limit-output"
-).split()  # fmt: skip
+LIMITS = [f"limit-{name}" for name in "time cpu memory processes threads open-files file-size disk output".split()]
 # Such a file would hand any local user all the rights that the sandbox withholds.
 REFUSED_MODES = stat.S_ISUID | stat.S_ISGID
 WRITING_FLAGS = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
@@ -87,9 +85,9 @@ class Plan:
             self._add(path, landlock.READ_FILE | landlock.EXECUTE)
         if self.learning:
             self.rights["/"] = landlock.READ | landlock.WRITE | landlock.EXECUTE
-        if "limit-memory" in self.limits and "/dev/zero" in self.rights:
-            self.rights["/dev/zero"] = landlock.READ  # Mapped for writing it is shared memory that nobody counts.
-            self.decided_open_flags |= WRITING_FLAGS
+        self.keeps_file_ledger = bool(self.limits.keys() & {"limit-disk", "limit-memory"})
+        if self.keeps_file_ledger:
+            self._leave_writing_to_the_supervisor(files)
 
         # Hosts replace what they publish to a program. The working directory stays the old one in any case.
         self.traps_every_open = self.decides_every_open or any(
@@ -98,7 +96,7 @@ class Plan:
         )
         # While learning, so that the policy shows what was looked at. Otherwise, to tell a log what was out of sight.
         self.traps_stat = self.learning or (is_recorded and mounts is not None and not mounts.shows_nearby)
-        self.traps_unlink = is_watched or self._has_partly_writable
+        self.traps_unlink = is_watched or self._has_partly_writable or self.keeps_file_ledger
         self.traps_rename = self.traps_unlink or not self._landlock_can_decide_renames(files)
         for tree in self._writable_trees:
             self._add(
@@ -162,6 +160,15 @@ class Plan:
             self._writable_trees.append(grant.path)
         elif grant.access == "write":
             self._has_partly_writable = True
+
+    def _leave_writing_to_the_supervisor(self, files: FileRules) -> None:
+        """It must get to hold every file that is opened for writing, so no such open may succeed without it."""
+        self.decided_open_flags |= WRITING_FLAGS
+        not_files = {grant.path for grant in files.grants if grant.kind == "special"}
+        if "limit-memory" in self.limits:
+            not_files.discard("/dev/zero")  # Mapped for writing it is shared memory that nobody counts.
+        for path in self.rights.keys() - not_files:
+            self.rights[path] &= ~landlock.WRITE
 
     def _landlock_can_decide_renames(self, files: FileRules) -> bool:
         """And hard links. Landlock needs REFER for them, and does not know which paths a link must not be carried onto.

@@ -19,8 +19,6 @@ def serve(control: int, channel: int) -> "NoReturn":
     if request is None:
         os._exit(0)
     application, job = request
-    if job[-1]:
-        os.chdir(job[-1])  # Before the supervisor is forked.
     main.run(lambda: job_of(job), Application(application, control))
 
 
@@ -31,7 +29,7 @@ def job_of(described: "tuple[Any, ...]") -> Job:
     from pinfold._policy import Policy
 
     policy, arguments, modules, import_roots, environment, learn_file, working_directory = described
-    if working_directory:
+    if working_directory:  # A launcher has inherited it, but a fork of a template has not.
         os.chdir(working_directory)
     target = PythonTarget(this_python(), arguments, modules=modules, import_roots=import_roots)
     return Job(Policy.from_data(policy), target, environment=environment, learn_file=learn_file)

@@ -61,7 +61,6 @@ class Sandbox:
         environment: Mapping[str, str] | None = None,
         host_environment: Mapping[str, str] | None = None,
         learn_file: str | None = None,
-        working_directory: str | None = None,
         stdout: int | None = None,
         stderr: int | None = None,
     ) -> None:
@@ -96,7 +95,7 @@ class Sandbox:
             import_roots=[os.fspath(root) for root in import_roots],
             environment=variables if self.is_forked else environment,
             learn_file=learn_file and os.path.abspath(learn_file),
-            working_directory=os.path.abspath(working_directory or ""),
+            working_directory=os.getcwd() if self.is_forked else None,
         )
         if self.is_forked:
             self._fork(template or shared_template(), job, _for_placing(policy, host), stdout, stderr)

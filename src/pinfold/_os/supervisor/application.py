@@ -102,6 +102,8 @@ class Orders:
                 return
             run_directory.empty(self._run_directory + "/tmp")
             run_directory.empty(self._run_directory + "/shm")
+            if self._limits:
+                self._limits.restart_disk_count()
         if self._limits:
             self._limits.restart_cpu_count()
         _send(self._control, (DONE, 0))

@@ -1,5 +1,7 @@
 """Which processes are the sandbox's."""
 
+import os
+
 from pinfold._os.linux import procfs
 
 
@@ -17,6 +19,10 @@ class ConfinedTree:
         """With the confined processes of the rightless sandboxes, which lie below a launcher and a supervisor each."""
         helpers = [pid for launcher in self.rightless_launchers for pid in procfs.children(launcher)]
         return [*self.members(), *(pid for helper in helpers for pid in procfs.descendants(helper))]
+
+    def counted(self) -> list[int]:
+        """Every process whose CPU time and memory count against the limits."""
+        return procfs.descendants(os.getpid())
 
     def has_member(self, thread: int) -> bool:
         pid = procfs.status(thread, "Tgid")

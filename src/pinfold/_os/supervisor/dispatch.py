@@ -81,7 +81,7 @@ class Dispatcher:
         if name in filter.DIRECTORY_CALLS:
             from pinfold._os.supervisor.files.directory_ops import DirectoryOps
 
-            return filter.DIRECTORY_CALLS, DirectoryOps(judge, paths, loop).handle
+            return filter.DIRECTORY_CALLS, DirectoryOps(judge, paths, loop, limits).handle
         if name in filter.METADATA_CALLS:
             from pinfold._os.supervisor.files.metadata import Metadata
 

@@ -160,7 +160,9 @@ class _Supervisor:
         if limits_of(policy) and capabilities_of(policy).confines:
             from pinfold._os.supervisor.limits.enforcement import Limits
 
-            self.limits = Limits(policy, job.run_directory, self._loop, self._records, self._application is not None)
+            self.limits = Limits(
+                policy, capabilities_of(policy), self._loop, self._records, self._application is not None
+            )
             self.limits.prepare(recipe)
 
     def _start_parts(self, started: starting.Started) -> None:
@@ -177,7 +179,7 @@ class _Supervisor:
                 self._application, job.run_directory, loop, tree, self.limits
             ).report
         if self.limits:
-            self.limits.start(tree)
+            self.limits.start(tree, started.plan)
 
     def _await_launcher(self) -> None:
         """No program starts before the launcher could clean up after us."""

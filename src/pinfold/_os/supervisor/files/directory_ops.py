@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from collections.abc import Callable
 
     from pinfold._os.supervisor.judge import Judge
+    from pinfold._os.supervisor.limits.enforcement import Limits
     from pinfold._os.supervisor.loop import Loop
 
 _AT_REMOVEDIR, _AT_SYMLINK_FOLLOW = 0x200, 0x400
@@ -28,7 +29,8 @@ _RENAME_NOREPLACE, _RENAME_EXCHANGE = 1, 2
 
 
 class DirectoryOps:
-    def __init__(self, judge: "Judge", paths: PathResolver, loop: "Loop") -> None:
+    def __init__(self, judge: "Judge", paths: PathResolver, loop: "Loop", limits: "Limits | None") -> None:
+        self._limits = limits
         self._judge = judge
         self._paths = paths
         # Landlock's rule and the bind mount are attached to an exposed directory itself, not to its name. So when the
@@ -76,7 +78,7 @@ class DirectoryOps:
             return
         self._judge.admit(call, operations.MakeDirectory(new.path))
         take_umask(call)
-        _in_parent(new, lambda parent, name: os.mkdir(name, mode & 0o7777, dir_fd=parent))
+        self._make(new, lambda parent, name: os.mkdir(name, mode & 0o7777, dir_fd=parent))
         self._record(call, new, "mkdir")
 
     def _make_node(self, call: TrappedCall, new: ResolvedPath, mode: int) -> None:
@@ -84,12 +86,12 @@ class DirectoryOps:
         if stat.S_IFMT(mode & 0xFFFF) in (stat.S_IFCHR, stat.S_IFBLK) or mode & REFUSED_MODES:
             raise fail(errno.EPERM)
         take_umask(call)
-        _in_parent(new, lambda parent, name: os.mknod(name, mode & 0xFFFF, dir_fd=parent))
+        self._make(new, lambda parent, name: os.mknod(name, mode & 0xFFFF, dir_fd=parent))
         self._record(call, new, "create")
 
     def _make_symlink(self, call: TrappedCall, target: str, new: ResolvedPath) -> None:
         self._judge.admit(call, operations.MakeSymlink(new.path))
-        _in_parent(new, lambda parent, name: os.symlink(target, name, dir_fd=parent))
+        self._make(new, lambda parent, name: os.symlink(target, name, dir_fd=parent))
         self._record(call, new, "link")
 
     def _remove(self, call: TrappedCall, old: ResolvedPath, flags: int) -> None:
@@ -102,7 +104,7 @@ class DirectoryOps:
                 raise fail(errno.ENOTEMPTY)
             self._removed_roots.add(old.path)
             return
-        _in_parent(old, lambda parent, name: syscall("unlinkat", parent, os.fsencode(name), flags))
+        self._change((old,), lambda parent, name: syscall("unlinkat", parent, os.fsencode(name), flags))
         self._record(call, old, "remove")
 
     def _link(self, call: TrappedCall, directory: int, text: str, new: ResolvedPath, flags: int) -> None:
@@ -119,7 +121,9 @@ class DirectoryOps:
         try:
             self._judge.admit(call, operations.Link(old, new.path), fetch)
             source = own_name(held)
-            _in_parent(new, lambda parent, name: os.link(source, name, dst_dir_fd=parent, follow_symlinks=True))
+            if self._limits:
+                self._limits.note_resizing(held)  # So that the new name does not pass for a new file.
+            self._make(new, lambda parent, name: os.link(source, name, dst_dir_fd=parent, follow_symlinks=True))
         finally:
             os.close(held)
         if old:
@@ -142,9 +146,22 @@ class DirectoryOps:
                 new, lambda parent, name: syscall("renameat2", old_parent, source, parent, os.fsencode(name), flags)
             )
 
-        _in_parent(old, rename_from)
+        self._change((old, new), rename_from)
         self._record(call, old, "remove")
         self._record(call, new, "mkdir" if os.path.isdir(new.path) else "create")
+
+    def _make(self, new: ResolvedPath, action: "Callable[[int, str], object]") -> None:
+        self._change((new,), action, adds=bool(self._limits) and not new.exists)
+
+    def _change(
+        self, names: tuple[ResolvedPath, ...], action: "Callable[[int, str], object]", adds: bool = False
+    ) -> None:
+        """Calls `action` with the first name's parent and last part."""
+        if self._limits:
+            paths = tuple(name.path for name in names)
+            self._limits.change_names(paths, lambda: _in_parent(names[0], action), adds=adds)
+        else:
+            _in_parent(names[0], action)
 
     def _is_root(self, path: str) -> bool:
         files = self._judge.rules.files

@@ -33,7 +33,7 @@ class Metadata:
         try:
             if path:
                 self._judge.admit(call, Change(path), lambda fact: FILE)  # It exists, since we hold it.
-            self._change(call, os.fsencode(own_name(held)), values)
+            self._change(call, held, values)
         finally:
             os.close(held)
         if path:
@@ -58,8 +58,8 @@ class Metadata:
             text = None
         return hold(call, arguments[0], text, not flags & AT_SYMLINK_NOFOLLOW), arguments[2:]
 
-    def _change(self, call: TrappedCall, target: bytes, values: tuple[int, ...]) -> None:
-        name = call.name
+    def _change(self, call: TrappedCall, held: int, values: tuple[int, ...]) -> None:
+        name, target = call.name, os.fsencode(own_name(held))
         if "chmod" in name:
             if values[0] & REFUSED_MODES and not os.path.isdir(target):
                 raise fail(errno.EPERM)
@@ -68,7 +68,8 @@ class Metadata:
             syscall("fchownat", AT_FDCWD, target, values[0], values[1], 0)
         elif name == "truncate":
             if self._limits and values[0] < 2**63:
-                self._limits.admit_size(values[0])
+                self._limits.admit_size(values[0], os.fstat(held).st_size)
+                self._limits.note_resizing(held)
             syscall("truncate", target, values[0])
         elif name.endswith("removexattr"):
             syscall("removexattr", target, os.fsencode(call.read_text(values[0])))
@@ -76,6 +77,8 @@ class Metadata:
             if values[2] > _MAX_ATTRIBUTE:
                 raise fail(errno.E2BIG)
             attribute, value = os.fsencode(call.read_text(values[0])), call.read(values[1], values[2])
+            if self._limits:
+                self._limits.admit_attribute(held, len(attribute) + len(value))
             syscall("setxattr", target, attribute, value, len(value), values[3])
         else:
             times = call.read(values[0], 16 if name == "utime" else 32) if values[0] else 0

@@ -92,7 +92,8 @@ class Opening:
                 del self._opened_before[asked]
         keeps_last_link = flags & os.O_NOFOLLOW or (flags & os.O_CREAT and flags & os.O_EXCL)
         found = self._paths.resolve(call, directory, text, not keeps_last_link or text.endswith("/"))
-        operation = Open(found.path, writes=bool(flags & WRITING_FLAGS), creates=bool(flags & os.O_CREAT))
+        creates, exclusive = bool(flags & os.O_CREAT), bool(flags & os.O_EXCL)
+        operation = Open(found.path, writes=bool(flags & WRITING_FLAGS), creates=creates, exclusive=exclusive)
         answer = self._judge.rules.settle(operation, about_files)
         if isinstance(answer, Deny):
             self._refuse(call, found, answer, flags)
@@ -194,8 +195,14 @@ class Opening:
             # A FIFO or a device could make us wait.
             return open_exactly(path, flags & _KNOWN_FLAGS | os.O_NONBLOCK | os.O_NOCTTY, mode & 0o7777)
 
+        def open_and_count(limits: "Limits") -> int:
+            adds = bool(flags & _UNNAMED or (flags & os.O_CREAT and not os.path.lexists(path)))
+            opened = limits.change_names((path,), open_now, adds=adds)
+            limits.note_resizing(opened)  # With O_TMPFILE it has no name.
+            return opened
+
         try:
-            opened = open_now()
+            opened = open_and_count(self._limits) if self._limits and flags & WRITING_FLAGS else open_now()
         except OSError as error:
             if error.errno != errno.ENXIO or flags & os.O_NONBLOCK or not stat.S_ISFIFO(os.lstat(path).st_mode):
                 raise

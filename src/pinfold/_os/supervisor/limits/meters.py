@@ -1,13 +1,13 @@
 """Measures the CPU time and the memory of a process tree that may be trying to hide them."""
 
 import os
-import stat
 import time
 
 from pinfold._os.linux import procfs
+from pinfold._os.supervisor.limits.activity import cpu_clock
+from pinfold._os.supervisor.limits.buffers import BufferMeter
 
 SECONDS_BETWEEN_CPU_COUNTS = 0.01
-_CPUCLOCK_SCHED = 2
 _MAX_SIZES = 1024
 
 
@@ -53,21 +53,17 @@ class CpuMeter:
         if not fields:
             return None
         try:
-            self._last_seen[pid, fields[19]] = time.clock_gettime(~pid << 3 | _CPUCLOCK_SCHED)
+            self._last_seen[pid, fields[19]] = time.clock_gettime(cpu_clock(pid))
         except OSError:
             return None
         return pid, fields[19]
 
 
 class MemoryMeter:
-    """Counts pages that only the end of the program would free. Those of files on disk are not among them."""
+    """Counts pages that only the end of the program would free. The file ledger adds those of files on a tmpfs."""
 
-    def __init__(self, run_directory: str) -> None:
-        self._directory = run_directory
-        self._device = os.stat(run_directory).st_dev
-        number = b" %d:%d " % (os.major(self._device), os.minor(self._device))
-        mounts = procfs.read("/proc/self/mountinfo").splitlines()
-        self._directory_is_memory = any(number in line and b" - tmpfs " in line for line in mounts)
+    def __init__(self, can_borrow: bool) -> None:
+        self.buffers = BufferMeter(can_borrow)
         self._shared_sizes: list[int] = []  # The largest first.
 
     def note_shared_mapping(self, size: int) -> None:
@@ -75,7 +71,7 @@ class MemoryMeter:
 
     def bytes_used(self, pids: list[int], limit: float) -> int:
         threads = [living_thread(pid) for pid in pids]
-        shared = self._shared_mappings(threads) + (self._temporary_files(threads) if self._directory_is_memory else 0)
+        shared = self._shared_mappings(threads) + self.buffers.bytes_used(threads)
         resident = sum(_bytes(f"/proc/{thread}/status", "RssAnon", "VmSwap", "VmPTE") for thread in threads)
         if len(pids) > 1 and shared + resident > limit:
             # Forked processes share pages. Dividing them is slow, so it waits until it matters.
@@ -93,20 +89,6 @@ class MemoryMeter:
         objects = {line.split()[4] for line in lines if line.endswith(b" /dev/zero (deleted)")}
         sizes = self._shared_sizes
         return sum(sizes[: len(objects)]) + max(len(objects) - len(sizes), 0) * sizes[-1]
-
-    def _temporary_files(self, threads: list[int]) -> int:
-        named = [f"{parent}/{name}" for parent, _, names in os.walk(self._directory) for name in names]
-        held = [f"/proc/{thread}/fd/{name}" for thread in threads for name in procfs.listdir(f"/proc/{thread}/fd")]
-        sizes = {}
-        for paths, are_held in ((named, False), (held, True)):
-            for path in paths:
-                try:
-                    facts = os.stat(path, follow_symlinks=are_held)
-                except OSError:
-                    continue
-                if facts.st_dev == self._device and stat.S_ISREG(facts.st_mode) and not (are_held and facts.st_nlink):
-                    sizes[facts.st_ino] = facts.st_blocks * 512
-        return sum(sizes.values())
 
 
 def living_thread(pid: int) -> int:
