@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from pinfold import _session
+from pinfold._errors import SandBoxError
 from pinfold._eval.evaluation import language_of, prepare, run_here
 from pinfold._policy import Policy, select_policy
 
@@ -39,6 +40,8 @@ def guarded_eval(
 
 
 def evaluate_isolated(*request: Any) -> Any:
-    from pinfold._workers.host.isolated import evaluate  # Slow to load, and absent on Windows.
+    if os.name == "nt":
+        raise SandBoxError("eval-isolation=process needs a sandbox, and nothing can be confined on Windows; use WSL 2")
+    from pinfold._workers.host.isolated import evaluate  # Slow to load.
 
     return evaluate(*request)

@@ -1,6 +1,7 @@
 """The keys, the refusals, and the interface of `guarded_eval`."""
 
 import ast
+import sys
 import traceback
 
 import pytest
@@ -187,3 +188,39 @@ def test_rights_are_spelled_out_for_diff():
     grants, denials, limits = eval_rules.eval_rights(pinfold.Policy.parse("eval-syntax:p=loop, DENY:While"))
     assert {"eval-syntax:p=For", "eval-isolation:p=none"} <= grants and "eval-syntax:p=While" not in grants
     assert (denials, limits["eval-timeout:p"]) == ({"eval-syntax:p=DENY:While"}, 5)
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "try:\n    import numpy as np\n    found = np.ones(1)\nexcept ImportError:\n    found = None",
+        "try:\n    from os import getcwd as found\nexcept (ModuleNotFoundError, KeyError):\n    found = None",
+        "try:\n    from typing import get_type_hints as found\nexcept ImportError:\n    found = None",
+        "try:\n    import os\n    found = True\nexcept:\n    found = None",
+        "import contextlib\nfound = None\nwith contextlib.suppress(ImportError):\n    import os as found",
+        "import typing\nif typing.TYPE_CHECKING:\n    from pathlib import Path\ndef f(p: 'Path'): pass\nfound = f(1)",
+    ],
+)
+def test_an_import_that_the_source_can_do_without_does_not_refuse_it(agent, source):
+    assert agent(source + "\nfound") is None
+
+
+def test_such_an_import_is_refused_if_it_runs(agent):
+    with pytest.raises(pinfold.RuleModuleNotFoundError, match="add: eval-import=os"):
+        agent("TYPE_CHECKING = True\nif TYPE_CHECKING:\n    import os")
+    for source in (
+        "try:\n    import os\n    print(os.sep)\nexcept Exception: pass",
+        "try:\n    def f():\n        import os\nexcept ImportError: pass",
+    ):
+        with pytest.raises(pinfold.EvalSyntaxRejected):
+            agent(source)
+
+
+@pytest.mark.skipif(sys.version_info < (3, 15), reason="needs Python 3.15")
+def test_a_lazy_import_is_judged_like_any_other(agent):
+    assert agent("lazy import math\nlazy from json import dumps\nfor _ in 'a': pass\ndumps(math.isqrt(9))") == "3"
+    for source in ("lazy import os", "lazy from typing import get_type_hints", "__lazy_import__('os')"):
+        with pytest.raises(pinfold.EvalSyntaxRejected):
+            agent(source, "eval-magic=*")
+    with pytest.raises(pinfold.EvalInterrupted):
+        agent("__lazy_modules__ = ['math']\nfrom math import factorial\nfactorial(10**8)", "eval-magic=*")

@@ -38,11 +38,11 @@ def prepare(language: Language, source: str, names: Any, mode: str) -> tuple[Uni
         raise TypeError("the keys of names must be strings") from None
     if "<" in spelled:  # The guards have such names.
         raise ValueError(f"{next(name for name in scope if '<' in name)!r} is not a name")
-    return language.compile(source.lstrip(" \t") if mode == "eval" else source, mode, scope), scope
+    return language.compile_for(source.lstrip(" \t") if mode == "eval" else source, mode, scope), scope
 
 
 def run_here(language: Language, unit: Unit, scope: dict[str, Any]) -> Any:
-    if not LAZY_TYPES.isdisjoint(map(type, scope.values())):
+    if not unit.formula and not LAZY_TYPES.isdisjoint(map(type, scope.values())):
         scope = {name: meter(value) for name, value in scope.items()}
     try:
         return language.run(unit, scope)

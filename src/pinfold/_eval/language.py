@@ -4,7 +4,7 @@ import ast
 import functools
 import time
 from collections.abc import Callable, Container
-from types import TracebackType
+from types import FunctionType, TracebackType
 from typing import Any
 
 from pinfold._errors import Denial, EvalInterrupted
@@ -13,6 +13,7 @@ from pinfold._eval.budgets import budget, functions, iterators, operators, text_
 from pinfold._eval.budgets.budget import Budget
 from pinfold._eval.compile.checker import Vocabulary
 from pinfold._eval.compile.compiler import Compiler, Unit
+from pinfold._eval.compile.functions import is_inner
 from pinfold._eval.compile.rejection import rejection
 from pinfold._eval.library import builtin_names
 from pinfold._eval.library.stand_ins import make_stand_ins
@@ -54,7 +55,8 @@ class Language:
         self.builtins = self._builtins()
         # `comprehension` is a part of other nodes, whose name a group has taken.
         vocabulary = Vocabulary(self.permissions, self.modules, self.attributes, self.builtins, {ast.comprehension})
-        self.compile = Compiler(vocabulary).compile
+        compiler = Compiler(vocabulary)
+        self.compile, self.compile_for = compiler.compile, compiler.compile_for
 
     def _stand_ins(self, module: str) -> dict[str, Any]:
         return self.all_builtins if module == "builtins" else make_stand_ins(self.attributes, module)
@@ -74,6 +76,10 @@ class Language:
             **operators.GUARDED,
             **{f"direct {name}": self.attributes.direct[name] for name in self.attributes.inlined},
             "clock": time.monotonic,
+            "counted": iterators.counted,
+            "descend": Budget.descend,
+            "pick up": operators.shelf.pick_up,
+            "put down": operators.shelf.put_down,
             "gate": gate(self.attributes),
             "adopter": ownership.Adopter(),
             "enter": self.enter,
@@ -120,6 +126,8 @@ class Language:
         scope["__builtins__"] = self.builtins
         if unit.body:
             eval(unit.body, scope, local)
+        if unit.function:
+            return FunctionType(unit.function, scope)(*map(scope.pop, unit.arguments))
         return eval(unit.last, scope, local) if unit.last else None
 
     def run_isolated(self, isolate: Isolate, unit: Unit, scope: dict[str, Any], mode: str) -> Any:
@@ -128,6 +136,9 @@ class Language:
         return isolate(self.policy, unit.source, used, self.profile, mode, self.limits.timeout, self.limits.alloc)
 
     def run(self, unit: Unit, scope: dict[str, Any], local: Any = None) -> Any:
+        if unit.formula:
+            scope["__builtins__"] = self.builtins
+            return eval(unit.formula, scope)
         spending = Budget(self.limits).begin()
         spending.ceiling += 1
         try:
@@ -153,7 +164,9 @@ class Language:
 def _drop_guard_frames(error: BaseException) -> None:
     entries, entry = [], error.__traceback__
     while entry:
-        if not str(entry.tb_frame.f_globals.get("__package__")).startswith("pinfold._eval"):
+        frame, called = entry.tb_frame, entry.tb_next
+        only_enters = called and is_inner(called.tb_frame.f_code) and not is_inner(frame.f_code)
+        if not only_enters and not str(frame.f_globals.get("__package__")).startswith("pinfold._eval"):
             entries.append(entry)
         entry = entry.tb_next
     kept = None

@@ -14,7 +14,7 @@ interruption.
 """
 
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from itertools import chain, compress, repeat, starmap, takewhile
 from operator import gt
@@ -32,7 +32,7 @@ T = TypeVar("T")
 
 SMALL = 1024  # Bytes. Smaller results are left to the periodic measurement.
 _INTERVAL = 0.001  # Seconds between measurements. Little can be allocated in that time, beyond one operation.
-_MAX_STRIDE = 32  # Turns or calls that plain arithmetic may take between two looks at the clock.
+MAX_STRIDE = 32  # Turns or calls that plain arithmetic may take between two looks at the clock.
 _CLOCK = starmap(monotonic, repeat(()))
 
 
@@ -99,12 +99,25 @@ class Budget:
         self.next_check = monotonic() + _INTERVAL
         self.stride = 1
 
-    def next_stride(self) -> int:
+    def next_stride(self, longest: int = MAX_STRIDE) -> int:
         """Strides grow only while they are quick: arithmetic on large values is slow, and keeps them short."""
         stride = self.stride
-        if stride < _MAX_STRIDE:
-            self.stride = 2 * stride
+        if stride >= longest:
+            return longest
+        self.stride = 2 * stride
         return stride
+
+    def descend(self, depth: int) -> None:
+        """Enter a call at this depth, and give credit for more, but never for so many that they pass the ceiling."""
+        if monotonic() > self.next_check:
+            self.check()
+        if depth > self.ceiling:
+            calls = self.limits.call_depth + 1
+            self.exceed("eval-max-call-depth", calls, f"its calls nest {calls} deep")
+            self.ceiling += self.limits.call_depth - calls + 1  # A learning run has raised the limit.
+        self.depth = depth
+        credit = (MAX_STRIDE if self.stride >= MAX_STRIDE else self.next_stride()) - 1
+        self.credit = credit if depth + credit <= self.ceiling else self.ceiling - depth
 
     def time_left(self) -> float:
         return self.limits.timeout - (monotonic() - self.started)
@@ -170,13 +183,28 @@ class Budget:
         if self.drawn > self.limits.iterations:
             self.exceed("eval-max-iterations", self.drawn, f"it needs at least {self.drawn:,} iterations")
 
+    def stretches(self, numbers: range, longest: int) -> Iterator[Iterable[int]]:
+        """A range in pieces, each paid for in advance, so that a loop over them runs as fast as in plain Python."""
+        turns, limit = self.dispenser(), self.limits.iterations
+        start, step, left = numbers.start, numbers.step, len(numbers)
+        while left >= longest and self.drawn + longest <= limit:
+            if monotonic() > self.next_check:
+                self.check()
+            count = longest if self.stride >= longest else self.next_stride(longest)
+            self.drawn += count
+            left -= count
+            yield range(start, start := start + count * step, step)
+        yield compress(range(start, numbers.stop, step), turns)
+
     def _refill(self) -> Iterator[bool]:
         running = state.budget
         if running.depth and running is not self:  # An iterator from an earlier evaluation spends the present one's.
             return map(next, [running.dispenser()])
         if running.depth and monotonic() > self.next_check:
             self.check()
-        batch = max(1, min(self.next_stride(), self.limits.iterations - self.drawn))
+        batch = MAX_STRIDE if self.stride >= MAX_STRIDE else self.next_stride()
+        if self.drawn + batch > self.limits.iterations:
+            batch = max(1, self.limits.iterations - self.drawn)
         self.drawn += batch
         if self.drawn > self.limits.iterations:
             self.spend(0)
@@ -225,10 +253,13 @@ def allocate(size: int, make: Callable[..., T], /, *args: Any, **kwargs: Any) ->
 
 
 def turns() -> Iterator[Any]:
-    return current().dispenser()
+    budget = state.budget
+    return (budget.depth and budget.turns) or current().dispenser()
 
 
 def timed_turns() -> Iterator[Any]:
-    budget = current()
-    budget.dispenser()
+    budget = state.budget
+    if not (budget.depth and budget.turns):
+        budget = current()
+        budget.dispenser()
     return budget.timed

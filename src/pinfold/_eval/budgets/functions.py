@@ -24,18 +24,9 @@ def entrance(limits: Limits) -> Callable[[], Budget]:
 
     def enter() -> Budget:
         budget = state.budget
-        depth = budget.depth
-        if not depth:
+        if not budget.depth:
             return Budget(limits).begin()
-        if monotonic() > budget.next_check:
-            budget.check()
-        if depth >= budget.ceiling:
-            calls = budget.limits.call_depth + 1
-            budget.exceed("eval-max-call-depth", calls, f"its calls nest {calls} deep")
-            budget.ceiling += budget.limits.call_depth - calls + 1  # A learning run has raised the limit.
-        budget.depth = depth + 1
-        if not budget.credit:
-            budget.credit = budget.next_stride() - 1
+        budget.descend(budget.depth + 1)
         return budget
 
     return enter
@@ -137,25 +128,34 @@ def guard_generator(enter: Callable[[], Budget], inner: Any) -> Any:
 
 def guard_function(enter: Callable[[], Budget], function: Any) -> Any:
     """Wrap what cannot hold a `try` around its body: a lambda, or a function that is suspended."""
+    flags = function.__code__.co_flags
+    if flags & (_GENERATOR | _ASYNC_GENERATOR):
+        return functools.update_wrapper(lambda *a, **k: guard_generator(enter, function(*a, **k)), function)
+    if flags & _COROUTINE:
+
+        async def wait(*args: Any, **kwargs: Any) -> Any:
+            return await _Awaitable(_Life(enter).drive(function(*args, **kwargs)))
+
+        return functools.update_wrapper(wait, function)
 
     def call(*args: Any, **kwargs: Any) -> Any:
-        budget = enter()
+        budget = state.budget
+        depth = budget.depth
+        if depth and monotonic() < budget.next_check and depth < budget.ceiling:
+            budget.depth = depth + 1
+        else:
+            budget = enter()
         try:
             return function(*args, **kwargs)
         finally:
-            budget.depth -= 1
-            if not budget.depth:
+            budget.depth = depth
+            if not depth:
                 budget.end()
 
-    def generate(*args: Any, **kwargs: Any) -> Any:
-        return guard_generator(enter, function(*args, **kwargs))
-
-    async def wait(*args: Any, **kwargs: Any) -> Any:
-        return await _Awaitable(_Life(enter).drive(function(*args, **kwargs)))
-
-    flags = function.__code__.co_flags
-    wrapper = generate if flags & (_GENERATOR | _ASYNC_GENERATOR) else wait if flags & _COROUTINE else call
-    return functools.update_wrapper(wrapper, function)
+    # A lambda has nothing else to copy, and is made too often for `update_wrapper`.
+    call.__name__, call.__qualname__, call.__module__ = function.__name__, function.__qualname__, function.__module__
+    vars(call)["__wrapped__"] = function
+    return call
 
 
 def is_wrapper(function: Any) -> bool:

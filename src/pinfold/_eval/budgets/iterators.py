@@ -6,12 +6,13 @@ make is metered, and it no longer matters who drains it.
 
 import itertools
 import operator
+import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import compress
 from types import GeneratorType
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from pinfold._eval.budgets.budget import reserve, timed_turns, turns
+from pinfold._eval.budgets.budget import current, reserve, timed_turns, turns
 from pinfold._eval.budgets.operators import count_of
 
 if TYPE_CHECKING:
@@ -112,23 +113,36 @@ def meter(value: Any) -> Any:
     return Metered(value, timed_turns()) if type(value) in LAZY_TYPES else value
 
 
-def loop(iterable: Iterable[Any]) -> Iterable[Any]:
+def loop(iterable: Any) -> Iterable[Any]:
     """What a loop that neither calls nor stores runs over."""
-    return compress(unwrap(iterable), turns())
+    return compress(iterable._range if type(iterable) is Range else iterable, turns())
 
 
-def timed_loop(iterable: Iterable[Any]) -> Iterable[Any]:
-    if issubclass(type(iterable), _TIMED):
-        return iterable
-    return compress(unwrap(iterable), timed_turns())
+def timed_loop(iterable: Any) -> Iterable[Any]:
+    kind = type(iterable)
+    if kind in _TIMED:
+        return iterable  # type: ignore[no-any-return]
+    return compress(iterable._range if kind is Range else iterable, timed_turns())
 
 
-_TIMED: tuple[type, ...] = ()
+def counted(iterable: Any, stride: int, to_the_end: bool) -> tuple[bool, Iterable[Any]]:
+    """For a loop over `range(...)`: whether its items are small integers, and what it runs over."""
+    if type(iterable) is not Range:
+        return False, timed_loop(iterable)
+    numbers = iterable._range
+    if not (-_COUNTABLE < numbers.start < _COUNTABLE and -_COUNTABLE < numbers.stop < _COUNTABLE):
+        return False, timed_loop(iterable)
+    if stride and to_the_end and len(numbers) > 4 * stride:  # A loop that leaves early would pay for unused turns.
+        return True, itertools.chain.from_iterable(current().stretches(numbers, stride))
+    return True, compress(numbers, turns() if stride else timed_turns())
+
+
+_COUNTABLE = sys.maxsize // 2  # Between such bounds, a range has a `len`.
+_TIMED: set[type] = set()
 
 
 def metered_class(real: Any, check: Callable[..., object] | None = None) -> type:
     """Return a stand-in for an iterator class such as `map`."""
-    global _TIMED
 
     def __new__(cls: Any, *args: Any, **kwargs: Any) -> Any:
         if check:
@@ -142,7 +156,7 @@ def metered_class(real: Any, check: Callable[..., object] | None = None) -> type
     if real is itertools.chain:
         members["from_iterable"] = staticmethod(lambda iterables: meter(real.from_iterable(iterables)))
     stand_in = type(real.__name__, (Metered,), {**members, "__slots__": ()})
-    _TIMED += (stand_in,)
+    _TIMED.add(stand_in)
     return stand_in
 
 

@@ -2,6 +2,7 @@
 
 import math
 import operator
+import threading
 from collections.abc import Callable
 from types import WrapperDescriptorType
 from typing import Any
@@ -10,7 +11,7 @@ from pinfold._eval.budgets.budget import SMALL, allocate, current, reserve
 from pinfold._eval.budgets.text_sizes import percent_size, size_of
 from pinfold._eval.reports import refusal
 
-_WORD = 1 << 64
+WORD = 1 << 64  # An integer is small if it is within this of zero.
 _SMALL_BITS = 8 * SMALL
 Binary = Callable[[Any, Any], Any]
 
@@ -111,7 +112,7 @@ def _price_power(base: Any, exponent: Any, modulus: Any = None) -> int:
         else:  # An integer to a negative power is a float.
             times = int.__pos__(exponent) if issubclass(type(base), int) else int.__abs__(exponent)
         digits = math.log2(int.__abs__(base)) if issubclass(type(base), int) else bits_of(base)
-        expect_bits(digits * max(0, min(times, _WORD)))
+        expect_bits(digits * max(0, min(times, WORD)))
     return 0
 
 
@@ -136,11 +137,11 @@ PRICES: dict[str, Callable[..., int]] = {
 def _guard(apply: Binary, name: str) -> Binary:
     price = PRICES[name]
     # Within these bounds on the right operand, word-sized integers need no price.
-    bound = 65 if name in ("pow", "lshift") else _WORD
+    bound = 65 if name in ("pow", "lshift") else WORD
 
     def guarded(left: Any, right: Any, /) -> Any:
         if type(left) is int:
-            if type(right) is float or (type(right) is int and -_WORD < left < _WORD and -bound < right < bound):
+            if type(right) is float or (type(right) is int and -WORD < left < WORD and -bound < right < bound):
                 return apply(left, right)
         elif type(left) is float and (type(right) is float or type(right) is int):
             return apply(left, right)
@@ -223,3 +224,19 @@ class Place:
 
 
 _target = vars(Place)["_target"].__get__
+
+
+class _Shelf(threading.local):
+    """Holds the value of a long chain of operators between two of its segments."""
+
+    def __init__(self) -> None:
+        self._values: list[Any] = []
+
+    def put_down(self, value: Any) -> None:
+        self._values.append(value)
+
+    def pick_up(self) -> Any:
+        return self._values.pop()
+
+
+shelf = _Shelf()

@@ -1,11 +1,18 @@
-"""Finds every violation in a parsed source, before any of it runs. A node that is not known is refused."""
+"""Finds every violation in a parsed source, before any of it runs. A node that is not known is refused.
+
+The tree is walked level by level, without recursion. A chain such as `a + b + c`, `a.b().c()` or `elif` is nested in
+the tree but flat to its author, so its next link stays on the same level and does not count towards `eval-max-depth`.
+"""
 
 import ast
+import functools
 import sys
-from collections.abc import Container
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from pinfold._errors import Denial
+from pinfold._eval.compile.nodes import BINDERS, CHILDREN, bound_name, walk
+from pinfold._eval.compile.optional_imports import optional_imports
 from pinfold._eval.compile.rejection import Violation
 from pinfold._eval.library.builtin_names import BUILTIN_NAMES
 from pinfold._eval.permissions import Permissions
@@ -13,34 +20,20 @@ from pinfold._eval.runtime.attributes import Attributes
 from pinfold._eval.runtime.modules import Modules
 from pinfold._policy.language.eval_rules import is_magic
 
-_NOT_CHILDREN = frozenset(
-    "ctx op ops id attr name names arg asname module level type_comment kind conversion "
-    "is_async is_lazy simple rest kwd_attrs str".split()
-)
-# The field in which each of these nodes names a variable.
-_BINDERS = {
-    "FunctionDef": "name", "AsyncFunctionDef": "name", "ClassDef": "name", "ExceptHandler": "name", "MatchAs": "name",
-    "MatchStar": "name", "TypeVar": "name", "ParamSpec": "name", "TypeVarTuple": "name", "MatchMapping": "rest",
-    "arg": "arg",
-}  # fmt: skip
-_INSPECTED = frozenset(
-    getattr(ast, name)
-    for name in (*_BINDERS, *"Attribute UnaryOp Import ImportFrom alias Global Nonlocal MatchClass".split())
-    if hasattr(ast, name)
-)
-
-
-class _Children(dict[type, tuple[str, ...]]):
-    def __missing__(self, kind: Any) -> tuple[str, ...]:
-        literal = kind in (ast.Constant, ast.MatchSingleton)
-        skipped = _NOT_CHILDREN - {"names"} if kind in (ast.Import, ast.ImportFrom) else _NOT_CHILDREN
-        if kind.__name__ == "TypeAlias":
-            skipped = frozenset()
-        self[kind] = () if literal else tuple(field for field in kind._fields if field not in skipped)
-        return self[kind]
-
-
-CHILDREN = _Children()
+_INSPECTED = frozenset([
+    *BINDERS, ast.Attribute, ast.UnaryOp, ast.Import, ast.ImportFrom, ast.alias, ast.Global, ast.Nonlocal,
+    ast.MatchClass, ast.BoolOp, ast.AugAssign, ast.Compare, ast.comprehension,
+])  # fmt: skip
+_TRAILERS = (ast.Attribute, ast.Call, ast.Subscript)
+# The fields that continue a chain, if they hold one of these kinds of node.
+_LINKS: dict[tuple[type, str], tuple[type, ...]] = {
+    (ast.IfExp, "orelse"): (ast.IfExp,),
+    (ast.If, "orelse"): (ast.If,),
+    (ast.Attribute, "value"): _TRAILERS,
+    (ast.Call, "func"): _TRAILERS,
+    (ast.Subscript, "value"): _TRAILERS,
+}
+_fields: dict[type, list[tuple[str, tuple[type, ...]]]] = {}
 
 
 def _at(node: Any, denial: Denial) -> Violation:
@@ -55,38 +48,53 @@ class Vocabulary(NamedTuple):
     permissions: Permissions
     modules: Modules
     attributes: Attributes
-    builtins: Container[str]
+    builtins: Mapping[str, Any]
     open_syntax: set[type]  # The kinds of node that have been found open so far.
 
 
 class Checker:
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._permissions, self._modules, self._open_attributes, self._open_builtins, self._open_syntax = vocabulary
-        self._max_depth = self._permissions.limits.depth
-        self._count = self._deepest = 0
         self._attributes: list[ast.Attribute] = []
-        self._imported: set[str] = set()
-        self._written: set[str] = set()
-        self._star = False
-        self._builtins: list[ast.Name] = []
-        self.loaded: set[str] = set()
+        self._imports: list[Any] = []
+        self._closed_builtins: list[ast.Name] = []
+        self._declared: list[str] = []
+        self.nodes: list[Any] = []
+        self.loaded: set[str] = set()  # The variables that the source may need to find set, in any of its scopes.
         self.bound: set[str] = set()
+        self.imported: set[str] = set()  # The variables that imports set, or "*".
         self.violations: list[Violation] = []
         # Builtins that no rule opens. They are violations unless the caller passes in something of that name.
         self.unless_passed: list[tuple[str, Violation]] = []
 
+    @property
+    def undeclared(self) -> set[str]:
+        """The variables that the source sets, and names in no `global` or `nonlocal`."""
+        return self.bound.difference(self._declared) if self._declared else self.bound
+
     def check(self, tree: ast.AST) -> None:
-        permissions = self._permissions
-        self._visit(tree, 0)
-        if self._count > permissions.limits.nodes:
-            self._add(tree, permissions.limits.passed("eval-max-nodes", self._count, f"it has {self._count:,} nodes"))
-        for node in self._attributes:
-            self._judge_attribute(node)
-        for name in self._builtins:
-            if name.id not in self._open_builtins and name.id not in self.bound:
-                denial = permissions.rules.deny("eval-call", name.id)
-                if denial and not self._star:
-                    self.unless_passed.append((name.id, _at(name, denial)))
+        limits, level, depth = self._permissions.limits, [tree], 0
+        while level:
+            if depth > limits.depth:
+                if denial := limits.passed("eval-max-depth", depth, f"it nests more than {limits.depth} deep"):
+                    self._add(level[0], denial)
+                    break
+            below = self._scan(level)
+            self.nodes += level
+            level, depth = below, depth + 1
+        if (count := len(self.nodes)) > limits.nodes:
+            self._add(tree, limits.passed("eval-max-nodes", count, f"it has {count:,} nodes"))
+        if self._attributes:
+            written = {node.attr for node in self._attributes if type(node.ctx) is not ast.Load}
+            for node in self._attributes:
+                self._judge_attribute(node, node.attr in written)
+        for node in self._imports:
+            self._judge_import(node)
+        if self._closed_builtins or self._permissions.rules.denied["eval-call"]:
+            self._judge_variables()
+
+    def called_names(self) -> set[ast.Name]:
+        return {node.func for node in self.nodes if type(node) is ast.Call and type(node.func) is ast.Name}
 
     def _add(self, node: Any, denial: Denial | None) -> None:
         if denial:
@@ -99,114 +107,136 @@ class Checker:
             if denial is None:
                 self._open_syntax.add(kind)
 
-    def _visit(self, node: Any, depth: int) -> None:
-        self._count += 1
-        kind, open_syntax = type(node), self._open_syntax
-        if kind not in open_syntax:
-            self._syntax(node, kind)
-        if depth > self._max_depth and not self._go_deeper(node, depth):
-            return
-        if kind is ast.Name:
-            name = node.id
-            (self.loaded if type(node.ctx) is ast.Load else self.bound).add(name)
-            if name[0] == "_":
-                self._magic(node, name)
-            elif name in BUILTIN_NAMES:
-                self._builtins.append(node)
-            return
-        if kind is ast.Constant:
-            return
-        if kind is ast.BinOp or kind is ast.BoolOp or kind is ast.AugAssign:
-            if type(node.op) not in open_syntax:
-                self._syntax(node, type(node.op))
-        elif kind is ast.Compare:
-            for operator in node.ops:
-                self._syntax(node, type(operator))
-        elif kind in _INSPECTED:
-            self._inspect(node, kind)
-        depth += 1
-        for field in CHILDREN[kind]:
-            child = getattr(node, field)
-            if type(child) is not list:
-                if child is not None:
-                    self._visit(child, depth)
-            elif field == "orelse" and len(child) == 1 and type(child[0]) is ast.If:
-                self._visit(child[0], depth - 1)  # An `elif` does not look nested to its author.
-            else:
-                for each in child:
-                    if each is not None:
-                        self._visit(each, depth)
-
-    def _go_deeper(self, node: Any, depth: int) -> bool:
-        if self._deepest:
-            return False
-        limits = self._permissions.limits
-        denial = limits.passed("eval-max-depth", depth, f"it nests more than {limits.depth} deep")
-        self._add(node, denial)
-        self._max_depth, self._deepest = limits.depth, depth if denial else 0
-        return denial is None
+    def _scan(self, level: list[Any]) -> list[Any]:
+        """Check one level, which grows by the links of chains, and return the next."""
+        below: list[Any] = []
+        open_syntax = self._open_syntax
+        for node in level:
+            kind = type(node)
+            if kind not in open_syntax:
+                self._syntax(node, kind)
+            if kind is ast.Name:
+                name, context = node.id, type(node.ctx)
+                if context is not ast.Store:
+                    self.loaded.add(name)
+                if context is not ast.Load:
+                    self.bound.add(name)
+                if name[0] == "_":
+                    self._magic(node, name)
+                elif name in BUILTIN_NAMES and name not in self._open_builtins:
+                    self._closed_builtins.append(node)
+            elif kind is ast.BinOp:
+                if type(node.op) not in open_syntax:
+                    self._syntax(node, type(node.op))
+                (level if type(node.left) is ast.BinOp else below).append(node.left)
+                below.append(node.right)
+            elif kind is not ast.Constant:
+                if kind in _INSPECTED:
+                    self._inspect(node, kind)
+                if kind not in _fields:
+                    _fields[kind] = [(field, _LINKS.get((kind, field), ())) for field in CHILDREN[kind]]
+                for field, links in _fields[kind]:
+                    child = getattr(node, field)
+                    if type(child) is not list:
+                        if child is not None:
+                            (level if type(child) in links else below).append(child)
+                    elif links and len(child) == 1 and type(child[0]) in links:
+                        level += child
+                    elif child:
+                        below += filter(None, child)
+        return below
 
     def _inspect(self, node: Any, kind: type) -> None:
-        if kind is ast.Attribute:
+        if kind is ast.Compare:
+            for operator in node.ops:
+                self._syntax(node, type(operator))
+        elif kind is ast.Attribute:
             self._attributes.append(node)
-            if type(node.ctx) is not ast.Load:
-                self._written.add(node.attr)
+        elif kind is ast.BoolOp or kind is ast.AugAssign:
+            self._syntax(node, type(node.op))
+            if kind is ast.AugAssign and type(node.target) is ast.Name:
+                self.loaded.add(node.target.id)
         elif kind is ast.UnaryOp:
             if type(node.op) not in (ast.USub, ast.UAdd) or type(node.operand) is not ast.Constant:  # Not just -1.
                 self._syntax(node, type(node.op))
-        elif kind is ast.Import:
-            for alias in node.names:
-                self._add(alias, self._modules.deny(alias.name))
-        elif kind is ast.ImportFrom:
-            self._import_from(node)
-        elif kind is ast.alias:
-            name = node.asname or node.name.partition(".")[0]
-            self._star |= name == "*"
-            self._imported.add(name)
-            self._bind(node, name)
+        elif kind is ast.comprehension:
+            for target in () if type(node.target) is ast.Name else walk([node.target]):
+                if type(target) in _TRAILERS:  # `[0 for prices["a"] in [0]]` is an assignment.
+                    self._syntax(target, ast.Assign)
+        elif kind is ast.Import or kind is ast.ImportFrom:
+            self._imports.append(node)
         elif kind is ast.Global or kind is ast.Nonlocal:
+            self._declared += node.names
             for name in node.names:
                 self._magic(node, name)
         elif kind is ast.MatchClass:
             for name in node.kwd_attrs:
                 self._add(node, self._deny_attribute(name, implied=True))
-        elif name := getattr(node, _BINDERS.get(kind.__name__, ""), None):
-            self._bind(node, name)
-
-    def _import_from(self, node: ast.ImportFrom) -> None:
-        if node.level or not node.module:
-            self._add(node, Denial("eval", "." * node.level + (node.module or ""), "the source is in no package"))
-        elif denial := self._modules.deny(node.module):
-            self._add(node, denial)
-        else:
-            for alias in node.names:
-                self._add(alias, self._modules.deny_member(node.module, alias.name))
-
-    def _bind(self, node: Any, name: str) -> None:
-        self.bound.add(name)
-        self._magic(node, name)
+        elif bound := bound_name(node):
+            if kind is ast.alias:
+                self.imported.add(bound)
+            self.bound.add(bound)
+            self._magic(node, bound)
 
     def _magic(self, node: Any, name: str) -> None:
         if is_magic(name):
             self._add(node, self._permissions.deny("eval-magic", name))
+
+    def _judge_variables(self) -> None:
+        rules = self._permissions.rules
+        refused = set()
+        if rules.denied["eval-call"]:  # A DENY also closes a function of the caller's.
+            called = self.called_names()
+            for node in self.nodes:
+                if type(node) is ast.Name and node.id not in self.bound:
+                    rule = rules.forbidding("eval-call", node.id)
+                    is_named = node.id in rules.denied["eval-call"] and node.id not in BUILTIN_NAMES
+                    if rule and (is_named or (node in called and "*" not in rules.denied["eval-call"])):
+                        refused.add(node)
+                        self._add(node, rules.deny("eval-call", node.id))
+        for node in self._closed_builtins:
+            if node.id not in self.bound and node not in refused and "*" not in self.imported:
+                if denial := rules.deny("eval-call", node.id):
+                    self.unless_passed.append((node.id, _at(node, denial)))
+
+    def _judge_import(self, node: Any) -> None:
+        modules = self._modules
+        if type(node) is ast.Import:
+            found = [(alias, modules.deny(alias.name)) for alias in node.names]
+        elif node.level or not node.module:
+            self._add(node, Denial("eval", "." * node.level + (node.module or ""), "the source is in no package"))
+            return
+        elif denial := modules.deny(node.module):
+            found = [(node, denial)]
+        else:
+            found = [(alias, modules.deny_member(node.module, alias.name)) for alias in node.names]
+        for place, denial in found:
+            if denial and node not in self._optional_imports:  # Those are refused if they run, as an `ImportError`.
+                self._add(place, denial)
+
+    @functools.cached_property
+    def _optional_imports(self) -> set[Any]:
+        return optional_imports(self.nodes)
 
     def _deny_attribute(self, name: str, implied: bool) -> Denial | None:
         if is_magic(name):
             return self._permissions.deny("eval-magic", name)
         return self._permissions.deny("eval-attribute", name, implied=implied)
 
-    def _judge_attribute(self, node: ast.Attribute) -> None:
+    def _judge_attribute(self, node: ast.Attribute, is_written: bool) -> None:
         """Refuse now what could be open on no object. The rest depends on the object, and is judged when it is read."""
         name, root = node.attr, node.value
+        if name in self._open_attributes.inlined:
+            return
         while type(root) is ast.Attribute:
             root = root.value
-        rules = self._permissions.rules
+        modules = self._permissions.rules.allowed["eval-import"]
         implied = (
-            bool(self._open_attributes.direct.get(name))
-            or name in self._written
-            or (type(root) is ast.Name and root.id in self._imported)
+            is_written
+            or bool(self._open_attributes.direct.get(name))
+            or (type(root) is ast.Name and root.id in self.imported)
             or self._open_attributes.may_open(name)
-            or any(name in getattr(sys.modules.get(each), "__dict__", ()) for each in rules.allowed["eval-import"])
+            or any(name in getattr(sys.modules.get(each), "__dict__", ()) for each in modules)
         )
         if denial := self._deny_attribute(name, implied):
             end = node.end_col_offset or 0

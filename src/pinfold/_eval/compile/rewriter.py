@@ -7,7 +7,7 @@ only has to find each place where code can reach something or spend something:
 |------------------------------------|-------------------------------------------------------------------------|
 | `a.b`                              | `<read>(a, "b")`, or `<view>(a).b` as a target                          |
 | `a * b`, `**`, `<<`, `%`, `/`      | A call that prices the result first (see `arithmetic`)                  |
-| A loop or a comprehension          | The same, drawing one turn from the budget each time round              |
+| A loop or a comprehension          | The same, drawing a turn from the budget each time round (see `loops`)  |
 | A function                         | The same, counting its depth, and starting a budget if none is running  |
 | An f-string, `str(a)`              | The same, once the length of the text has been priced                   |
 | `except`, `finally`, a `with`      | The same, and `<proceed>()`, which raises again if a budget is spent    |
@@ -31,64 +31,42 @@ from collections.abc import Container
 from typing import Any
 
 from pinfold._eval.budgets.text_sizes import width_of
-from pinfold._eval.compile import arithmetic
-from pinfold._eval.compile.checker import CHILDREN
-from pinfold._eval.compile.nodes import LOAD, STORE, Builder
+from pinfold._eval.compile import arithmetic, functions, loops
+from pinfold._eval.compile.checker import Checker
+from pinfold._eval.compile.fast_locals import NAME, Plan
+from pinfold._eval.compile.nodes import (
+    CHILDREN,
+    LOAD,
+    STORE,
+    Builder,
+    after_preamble,
+    at,
+    bound_name,
+    definition,
+    parameters,
+    statement,
+    variable,
+)  # fmt: skip
+from pinfold._eval.runtime.attributes import Attributes
 from pinfold._eval.runtime.ownership import ADOPTER
 
-# Code made only of these neither calls nor keeps anything, so it need not read the clock at every turn.
-_LIGHT = (
-    ast.Name, ast.Constant, ast.BinOp, ast.UnaryOp, ast.BoolOp, ast.Compare, ast.IfExp, ast.If, ast.Assign,
-    ast.AugAssign, ast.Pass, ast.Break, ast.Continue, ast.Return, ast.operator, ast.unaryop, ast.boolop,
-    ast.expr_context, ast.Eq, ast.NotEq, ast.Lt, ast.LtE, ast.Gt, ast.GtE, ast.Is, ast.IsNot,
-)  # fmt: skip
 _DRAINING = frozenset("all any dict frozenset list max min set sorted sum tuple".split())
-# The usual case of `functions.entrance` is written out, because a call would double the cost.
-_FUNCTION = """
-budget = state.budget
-depth = budget.depth
-if {} and depth < budget.ceiling:
-    budget.depth = depth + 1
-    {}
-else:
-    budget = enter()
-try:
-    pass
-finally:
-    budget.depth = depth
-    if not depth:
-        budget.end()
-"""
-_TIMED_FUNCTION = _FUNCTION.format("depth and clock() < budget.next_check", "")
-_LIGHT_FUNCTION = _FUNCTION.format("budget.credit", "budget.credit -= 1")
-
-
-def _is_light(nodes: list[Any], own_name: str = "") -> bool:
-    return all(
-        isinstance(each, _LIGHT) or (type(each) is ast.Call and getattr(each.func, "id", None) == own_name)
-        for node in nodes
-        for each in ast.walk(node)
-    )
-
-
-def _after_preamble(body: list[Any]) -> int:
-    """Where a statement may be inserted: after the docstring and any `from __future__`."""
-    first = body[0] if body else None
-    index = int(type(first) is ast.Expr and type(first.value) is ast.Constant and type(first.value.value) is str)
-    while index < len(body) and type(body[index]) is ast.ImportFrom and body[index].module == "__future__":
-        index += 1
-    return index
+_IN = ast.In()
 
 
 class Rewriter(Builder):
-    def __init__(self, methods: Container[str], bound: Container[str], lazy_annotations: bool) -> None:
+    def __init__(self, attributes: Attributes, checker: Checker, lazy_annotations: bool) -> None:
         super().__init__()
-        self._methods = methods
-        self._bound = bound
+        self._attributes = attributes
+        self._checker = checker
         self._lazy_annotations = lazy_annotations
         self._in_function = self._yields = False
+        self._locals: Container[str] = ()  # Of the names that the code at hand sets, those that no other code can.
+        self._callee: Any = None
         self._matchers: list[Any] = []
         self._patterns = 0
+        self.has_inner_functions = False
+        self.unshared: Container[Any] = ()  # The statements of the top level, if only this source sees its globals.
 
     def visit(self, node: Any) -> Any:
         kind = type(node)
@@ -100,76 +78,101 @@ class Rewriter(Builder):
         for field in CHILDREN[type(node)]:
             child = getattr(node, field)
             if type(child) is list:
-                setattr(node, field, self._each(child))
-            elif child is None:
+                if child:
+                    setattr(node, field, self._each(child))
+            elif type(child) in _LEAVES:
                 pass
             elif field != "annotation" and field != "returns":
                 setattr(node, field, self.visit(child))
             elif not self._lazy_annotations:
-                setattr(node, field, self._without_temporaries(self.visit, child))
+                setattr(node, field, self._elsewhere(self.visit, child))
         return node
-
-    def _without_temporaries(self, visit: Any, node: Any) -> Any:
-        """Visit code where Python forbids `:=`, or gives it to an outer scope."""
-        before, self.temporaries = self.temporaries, False
-        result = visit(node)
-        self.temporaries = before
-        return result
-
-    def on_TypeAlias(self, node: Any) -> Any:
-        return self._without_temporaries(self._children, node)
 
     def _each(self, nodes: list[Any]) -> list[Any]:
         result: list[Any] = []
         for node in nodes:
-            new = node and self.visit(node)
+            kind = type(node)
+            new = node if kind in _LEAVES else _HANDLERS.get(kind, Rewriter._children)(self, node)
             if type(new) is list:
                 result += new
             else:
                 result.append(new)
         return result
 
-    def _repeated(self, node: Any) -> Any:
-        """Visit code that may run many times, where an inline test is worth its time to compile."""
-        before, self.hot = self.hot, True
-        self._children(node)
-        self.hot = before
-        return node
+    def _elsewhere(self, visit: Any, node: Any) -> Any:
+        """Visit code that may run later or in a scope of its own, where it can use no variable of ours."""
+        before = self.temporaries, self.counters
+        self.temporaries, self.counters = False, {}
+        result = visit(node)
+        self.temporaries, self.counters = before
+        return result
+
+    def on_TypeAlias(self, node: Any) -> Any:
+        return self._elsewhere(self._children, node)
+
+    def on_If(self, node: Any) -> Any:
+        """A chain of `elif` or of conditional expressions is walked in a loop, since it may be long."""
+        link = node
+        while type(link) is ast.IfExp:
+            link.test, link.body, last = self.visit(link.test), self.visit(link.body), link.orelse
+            if type(last) is not ast.IfExp:
+                link.orelse = self.visit(last)
+                return node
+            link = last
+        while True:
+            link.test, link.body = self.visit(link.test), self._each(link.body)
+            if len(link.orelse) != 1 or type(link.orelse[0]) is not ast.If:
+                link.orelse = self._each(link.orelse)
+                return node
+            link = link.orelse[0]
+
+    on_IfExp = on_If
+
+    # The top level
 
     def on_Module(self, node: Any) -> Any:
         self._children(node)
-        if self.helpers:  # This makes them quicker to look up.
-            index = _after_preamble(node.body)
-            node.body.insert(index, self.at(node.body[0], ast.Global(sorted(self.helpers))))
+        if self.helpers and node.body:  # This makes them quicker to look up.
+            node.body.insert(after_preamble(node.body), at(node.body[0], ast.Global(sorted(self.helpers))))
         return node
+
+    def as_function(self, body: list[Any], plan: Plan) -> Any:
+        """A module that defines the function which `fast_locals` has planned."""
+        if type(body[-1]) is ast.Expr:
+            body[-1] = at(body[-1], ast.Return(body[-1].value))
+        self._in_function, self.temporaries, self._locals = True, True, plan.variables
+        first, body = body[0], self._each(body)
+        if others := self._checker.bound - plan.variables | self.helpers:
+            body.insert(0, at(first, ast.Global(sorted(others))))
+        return ast.Module([definition(first, NAME, parameters(first, plan.arguments), body)], [])
 
     # Attributes
 
     def on_Attribute(self, node: Any) -> Any:
+        is_called, is_read = node is self._callee, type(node.ctx) is ast.Load
         value, name = self.visit(node.value), node.attr
+        if self._attributes.reads_keys and is_read and not is_called and name[:2] != "__":
+            return self.call(node, "read key", value, at(node, ast.Constant(name)))
         mangled = name[:2] == "__" and name[-2:] != "__"  # Only the compiler knows what it becomes.
         parts = self.twice(value) if name[:2] != "__" else None
-        if type(node.ctx) is ast.Load and not mangled and not (self.hot and name in self._methods):
-            read = self.call(node, "read", parts[1] if parts else value, self.at(node, ast.Constant(name)))
+        if is_read and not mangled and not (self.hot and name in self._attributes.inlined):
+            read = self.call(node, "read", parts[1] if parts else value, at(node, ast.Constant(name)))
             if not parts:
                 return read
             node.value = parts[1]
-            return self.at(node, ast.IfExp(self._type_in(parts[0], "transparent"), node, read))
+            return at(node, ast.IfExp(self.type_test(parts[0], _IN, "transparent"), node, read))
         # The dot stays, on the object itself if its type allows that, and else on a view of it.
-        method = type(node.ctx) is ast.Load and not mangled
+        method = is_read and not mangled
         if parts:
-            test = self._type_in(parts[0], f"direct {name}" if method else "transparent")
+            test = self.type_test(parts[0], _IN, f"direct {name}" if method else "transparent")
             if method:
-                test = self.at(node, ast.BoolOp(ast.Or(), [test, self._type_in(parts[1], "transparent")]))
-            node.value = self.at(node, ast.IfExp(test, parts[1], self.call(node, "view", parts[1])))
+                test = at(node, ast.BoolOp(ast.Or(), [test, self.type_test(parts[1], _IN, "transparent")]))
+            node.value = at(node, ast.IfExp(test, parts[1], self.call(node, "view", parts[1])))
         elif method:
-            node.value = self.call(node, "gate", value, self.helper(node, f"direct {name}"))
+            node.value = self.call(node, "gate", value, self.helper(f"direct {name}"))
         else:
             node.value = self.call(node, "view", value)
         return node
-
-    def _type_in(self, value: Any, classes: str) -> Any:
-        return self.at(value, ast.Compare(self.call(value, "type", value), [ast.In()], [self.helper(value, classes)]))
 
     # Operators and text
 
@@ -181,8 +184,9 @@ class Rewriter(Builder):
 
     def on_Assign(self, node: Any) -> Any:
         self._children(node)
-        if any(type(each) is ast.Subscript and type(each.slice) is ast.Slice for each in node.targets):
-            node.value = self.call(node.value, "piece", node.value)
+        for each in node.targets:
+            if type(each) is ast.Subscript and type(each.slice) is ast.Slice:
+                node.value = self.call(node.value, "piece", node.value)
         return node
 
     def on_Starred(self, node: Any) -> Any:
@@ -198,16 +202,18 @@ class Rewriter(Builder):
             parts = getattr(specification, "values", [specification])
             if any(type(part) is not ast.Constant or width_of(part.value) > 1000 for part in parts):
                 checked = self.call(node, "specification", self.visit(specification))
-                node.format_spec = self.at(node, ast.JoinedStr([self.at(node, ast.FormattedValue(checked, -1, None))]))
+                node.format_spec = at(node, ast.JoinedStr([at(node, ast.FormattedValue(checked, -1, None))]))
         return node
 
     def on_Call(self, node: Any) -> Any:
-        name = node.func.id if type(node.func) is ast.Name and node.func.id not in self._bound else ""
-        only = node.args[0] if len(node.args) == 1 else None
+        name = node.func.id if type(node.func) is ast.Name and node.func.id not in self._checker.bound else ""
+        only: Any = node.args[0] if len(node.args) == 1 else None
         if name in _DRAINING and type(only) is ast.GeneratorExp and len(only.generators) == 1:
             if not only.generators[0].is_async:  # It cannot outlive the call, so it needs no budget of its own.
-                node.args, node.keywords = [self._comprehension(only)], self._each(node.keywords)
+                use = loops.Use.SLOWLY if node.keywords else loops.Use.SOME if name[0] == "a" else loops.Use.ALL
+                node.args, node.keywords = [loops.comprehension(self, only, self.visit, use)], self._each(node.keywords)
                 return node
+        self._callee = node.func
         self._children(node)
         if name == "str" and only is not None and type(only) is not ast.Starred:
             node.args = [self.call(only, "shown", node.args[0])]
@@ -215,40 +221,21 @@ class Rewriter(Builder):
 
     # Loops
 
-    def _turn(self, node: Any, light: bool) -> Any:
-        """An expression that takes one turn, and is true."""
-        if not light:
-            return self.call(node, "next", self.call(node, "timed turns"))
-        ready = self.attribute(self.attribute(self.helper(node, "state"), "budget"), "turns")
-        return self.call(node, "next", self.at(node, ast.BoolOp(ast.Or(), [ready, self.call(node, "turns")])))
-
     def on_For(self, node: Any) -> Any:
-        light = _is_light(node.body)
-        self._repeated(node)
-        node.iter = self.call(node.iter, "loop" if light else "timed loop", node.iter)
-        return node
+        return loops.for_statement(self, node, self._each, self._locals)
 
     def on_While(self, node: Any) -> Any:
-        light = type(node) is ast.While and _is_light([node.test, *node.body])
-        self._repeated(node)
-        node.body.insert(0, self.statement(self._turn(node, light)))
-        return node
+        return loops.while_statement(self, node, self._children)
 
     on_AsyncFor = on_While
 
-    def _comprehension(self, node: Any) -> Any:
-        self._without_temporaries(self._repeated, node)
-        for clause in node.generators:
-            if clause.is_async:
-                clause.ifs.insert(0, self._turn(clause.iter, False))
-            else:
-                clause.iter = self.call(clause.iter, "timed loop", clause.iter)
-        return node
+    def on_ListComp(self, node: Any) -> Any:
+        return loops.comprehension(self, node, self.visit, loops.Use.ALL)
 
-    on_ListComp = on_SetComp = on_DictComp = _comprehension
+    on_SetComp = on_DictComp = on_ListComp
 
     def on_GeneratorExp(self, node: Any) -> Any:
-        return self.call(node, "generator", self._comprehension(node))
+        return self.call(node, "generator", loops.comprehension(self, node, self.visit, loops.Use.SOME))
 
     # Functions and classes
 
@@ -261,42 +248,54 @@ class Rewriter(Builder):
     def _scope(self, node: Any, in_function: bool) -> bool:
         """Visit a definition, and return whether its own body yields."""
         body, node.body = node.body, []
-        self._without_temporaries(self._children, node)
-        outer = self.hot, self._in_function, self._yields, self.temporaries
-        self.hot, self._in_function, self._yields = in_function, in_function, False
+        self._elsewhere(self._children, node)
+        outer = self.hot, self._in_function, self._yields, self.temporaries, self.counters, self._locals
+        self.hot, self._in_function, self._yields, self.counters = in_function, in_function, False, {}
         self.temporaries = in_function and type(node) is not ast.Lambda
+        self._locals = self._checker.undeclared if in_function else ()
         node.body = self._each(body) if type(body) is list else self.visit(body)
         yields = self._yields
-        self.hot, self._in_function, self._yields, self.temporaries = outer
+        self.hot, self._in_function, self._yields, self.temporaries, self.counters, self._locals = outer
         return yields
 
     def on_Lambda(self, node: Any) -> Any:
         self._scope(node, True)
         return self.call(node, "function", node)
 
+    def _has_only_its_name(self, function: Any) -> bool:
+        if function not in self.unshared or function.decorator_list or type(function) is not ast.FunctionDef:
+            return False
+        return (
+            function.name in self._checker.loaded and [*map(bound_name, self._checker.nodes)].count(function.name) == 1
+        )
+
     def on_FunctionDef(self, node: Any) -> Any:
-        index = _after_preamble(node.body)
-        template = _LIGHT_FUNCTION if _is_light(node.body[index:], node.name) else _TIMED_FUNCTION
-        if self._scope(node, True) or type(node) is ast.AsyncFunctionDef:
-            node.decorator_list.append(self.helper(node, "function"))
+        light, before = functions.is_light(node), []
+        if light and self._has_only_its_name(node) and (inner := functions.split_recursion(self, node)):
+            self._scope(inner, True)
+            functions.add_descent(self, inner)
+            before, self.has_inner_functions = [inner], True
+            body, node.body = node.body, []
+            self._scope(node, True)
+            node.body = body
+        elif self._scope(node, True) or type(node) is ast.AsyncFunctionDef:
+            node.decorator_list.append(at(node, ast.Name("<function>", LOAD)))
             return node
-        *entry, guard = self.template(node, template)
-        guard.body = node.body[index:] or guard.body
-        node.body[index:] = [*entry, guard]
-        return node
+        functions.add_entry_and_exit(self, node, light)
+        return [*before, node]
 
     on_AsyncFunctionDef = on_FunctionDef
 
     def on_ClassDef(self, node: Any) -> Any:
         self._scope(node, False)
-        adopter = ast.Assign([self.at(node, ast.Name(ADOPTER, STORE))], self.helper(node, "adopter"))
-        node.body.insert(_after_preamble(node.body), self.at(node, adopter))
+        adopter = ast.Assign([variable(node, ADOPTER, STORE)], self.helper("adopter"))
+        node.body.insert(after_preamble(node.body), at(node, adopter))
         return node
 
     # Going on after an exception
 
     def _proceed(self, node: Any) -> Any:
-        return self.statement(self.call(node, "proceed"))
+        return statement(self.call(node, "proceed"))
 
     def on_Try(self, node: Any) -> Any:
         self._children(node)
@@ -321,24 +320,23 @@ class Rewriter(Builder):
         assignments, self._matchers = self._matchers, outer
         if self._in_function or not assignments:
             return [*assignments, node]
-        targets: list[Any] = [self.at(node, ast.Name(each.targets[0].id, ast.Del())) for each in assignments]
-        return [*assignments, self.at(node, ast.Try([node], [], [], [self.at(node, ast.Delete(targets))]))]
+        targets: list[Any] = [at(node, ast.Name(each.targets[0].id, ast.Del())) for each in assignments]
+        return [*assignments, at(node, ast.Try([node], [], [], [at(node, ast.Delete(targets))]))]
 
     def _deferred(self, node: Any, helper: str, expression: Any, *details: Any) -> Any:
         """A pattern takes only dotted names, so what it needs is put in a variable before the `match`."""
         self._patterns += 1
         name = f"<pattern {self._patterns}>"
-        nothing = ast.arguments([], [], None, [], [], None, [])
-        find = self.at(node, ast.Lambda(nothing, self._without_temporaries(self.visit, expression)))
-        value = self.call(node, helper, find, *[self.at(node, ast.Constant(each)) for each in details])
-        self._matchers.append(self.at(node, ast.Assign([self.at(node, ast.Name(name, STORE))], value)))
-        return self.at(node, ast.Name(name, LOAD))
+        find = at(node, ast.Lambda(parameters(node, ()), self._elsewhere(self.visit, expression)))
+        value = self.call(node, helper, find, *[at(node, ast.Constant(each)) for each in details])
+        self._matchers.append(at(node, ast.Assign([at(node, ast.Name(name, STORE))], value)))
+        return at(node, ast.Name(name, LOAD))
 
     def on_MatchClass(self, node: Any) -> Any:
         node.patterns, node.kwd_patterns = self._each(node.patterns), self._each(node.kwd_patterns)
         if node.patterns or node.kwd_attrs or type(node.cls) is not ast.Name:
             lazy = self._deferred(node, "matcher", node.cls, len(node.patterns), *node.kwd_attrs)
-            node.cls = self.attribute(lazy, "matcher")
+            node.cls = at(node, ast.Attribute(lazy, "matcher", LOAD))
         return node
 
     def _dotted(self, node: Any) -> Any:
@@ -355,6 +353,7 @@ class Rewriter(Builder):
         return node
 
 
+_LEAVES = frozenset([ast.Name, ast.Constant, type(None)])
 _HANDLERS = {
     getattr(ast, name[3:]): method
     for name, method in vars(Rewriter).items()

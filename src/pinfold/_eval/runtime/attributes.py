@@ -101,6 +101,7 @@ class Attributes:
         self.permissions, self._modules = permissions, modules
         self.classes = ClassMaker(permissions, modules)
         self._allowed = permissions.rules.allowed["eval-attribute"]
+        self.reads_keys = False
         self.formatter = formatter_class(self.read)
         self._guards: dict[tuple[str, str], methods.Guard] = {
             **methods.GUARDS,

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from types import BuiltinFunctionType, FunctionType, ModuleType, SimpleNamespace
 from typing import Any
 
-from pinfold._errors import Denial, RuleEvalPermissionError
+from pinfold._errors import Denial, RuleEvalPermissionError, RuleModuleNotFoundError
 from pinfold._eval import reports
 from pinfold._eval.budgets.budget import current
 from pinfold._eval.permissions import Permissions
@@ -31,6 +31,12 @@ def _uncharged(action: Any, *args: Any) -> Any:
 
 def _load(name: str) -> ModuleType:
     return sys.modules.get(name) or _uncharged(importlib.import_module, name)
+
+
+def _require_importable(denial: Denial | None) -> None:
+    """Only an import that the source can do without gets this far, and its handler expects an `ImportError`."""
+    if denial:
+        raise RuleModuleNotFoundError(reports.record(denial))
 
 
 def _name_of(module: ModuleType) -> str:
@@ -138,7 +144,7 @@ class Modules:
         if type(fromlist) is list:  # C code loading a helper, as `strptime` does. It takes it from `sys.modules`.
             _load(name)
             return None
-        self._require(self.deny(name))
+        _require_importable(self.deny(name))
         module = _load(name)
         if not fromlist:
             return sys.modules[name.partition(".")[0]]
@@ -148,6 +154,7 @@ class Modules:
         return SimpleNamespace(**{each: self._member(read, module, name, each) for each in fromlist})
 
     def _member(self, read: Read, module: ModuleType, home: str, name: str) -> Any:
+        _require_importable(self.deny_member(home, name))
         if not hasattr(module, name):
             if hasattr(module, "__path__") and self.deny(f"{home}.{name}") is None:
                 _uncharged(builtins.__import__, home, None, None, (name,))
