@@ -16,7 +16,7 @@ from pinfold._policy.decisions.network import NetRule
 from pinfold._policy.language.keys import DOUBT, NO_EFFECT, NUMBERS
 from pinfold._policy.review.risks import risk_of
 
-_SETTINGS = ("os-sandbox", "py-sandbox", "learn", NO_EFFECT, DOUBT)
+_SETTINGS = ("preset", "os-sandbox", "py-sandbox", "learn", NO_EFFECT, DOUBT)
 _OF_EACH_RUN: dict[tuple[str, str], list[str]] = {
     ("the script, and sources of allowed modules", "read"): [],
     ("a private TMPDIR, and HOME unless forwarded", "write"): [],

@@ -20,8 +20,10 @@ NUMBERS = {
     "limit-cpu": DURATION,
     "limit-memory": SIZE,
     "limit-processes": COUNT,
+    "limit-threads": COUNT,
     "limit-open-files": COUNT,
     "limit-file-size": SIZE,
+    "limit-disk": SIZE,
     "limit-output": SIZE,
     "eval-timeout": DURATION,
     "eval-max-iterations": COUNT,
@@ -33,7 +35,7 @@ NUMBERS = {
 _EVAL_LISTS = ("eval-syntax", "eval-call", "eval-attribute", "eval-import", "eval-magic")
 _EVAL_CHOICES = ("eval-preset", "eval-namespace", "eval-isolation")
 _COMMA_LISTS = ("unenv", "ignore", "python-import", "python-api", "exec", *_EVAL_LISTS)
-_SINGLE = ("os-sandbox", "py-sandbox", "learn", *_EVAL_CHOICES, *NUMBERS)
+_SINGLE = ("preset", "os-sandbox", "py-sandbox", "learn", *_EVAL_CHOICES, *NUMBERS)
 KEYS = ("env", "expose-ro", "expose-rw", "net", *_COMMA_LISTS, *_SINGLE)
 
 # Keys of pysandboxes that mean nothing here. Their rules get this key, so that nothing but `check` sees them.
@@ -220,6 +222,10 @@ class Line:
                 return values.module_name(text)
             case "python-api":
                 return self._call(text)
+            case "preset":
+                if text.lower() in ("calculator", "expression"):
+                    raise Mistake(f"that is a preset of the eval layer: write eval-preset={text}")
+                return keyword(text, "preset", ("agent",))
             case "os-sandbox":
                 return keyword(text, "os-sandbox", tuple(CAPABILITIES))
             case "py-sandbox":

@@ -81,7 +81,12 @@ class Parser:
         settled.update(self._settle(self._rules))
         if self._errors:
             raise ConfigSyntaxError(*self._errors)
-        return tuple(settled.values()), self._directory, tuple(self._sources), self._learning
+        rules = list(settled.values())
+        if ("preset", "") in settled:
+            from pinfold._policy.language.presets import written_out
+
+            rules = written_out(rules)
+        return tuple(rules), self._directory, tuple(self._sources), self._learning
 
     def _settle(self, rules: list[Rule]) -> dict[object, Rule]:
         """Drop repeats, and report rules that want the same slot with different values."""
