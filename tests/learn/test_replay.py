@@ -281,3 +281,13 @@ def test_a_cache_that_the_first_run_filled_can_be_read_by_the_next(project):
     assert project.pinfold("run", "main.py").output == "42"
     shutil.rmtree(project / "__pycache__")
     assert [project.pinfold("run", "main.py").output for _ in range(2)] == ["", "42"]
+
+
+def test_native_code_that_lists_the_scripts_directory_replays(project):
+    project.write("a.csv")
+    project.write(
+        "main.py", "from pyarrow import fs\nprint(len(fs.LocalFileSystem().get_file_info(fs.FileSelector('.'))))"
+    )
+    project.write(".py-sandboxes")
+    assert project.pinfold("learn", "main.py").output == "3"
+    assert project.pinfold("run", "main.py").output == "3"

@@ -11,7 +11,7 @@ from pinfold._learn.observations import Access, Observations
 from pinfold._policy.decisions import Rules
 from pinfold._policy.decisions.file_operations import Stat
 from pinfold._policy.decisions.files import is_within
-from pinfold._policy.review.risks import is_broad
+from pinfold._policy.decisions.suggestions import is_broad
 
 _SYSTEM_TREES = ("/bin", "/dev", "/etc", "/lib", "/sbin", "/sys", "/usr")
 
@@ -23,7 +23,7 @@ def by_ignore_rules(seen: Observations, this_run: Rules) -> Iterator[tuple[str, 
     asked = {path: access.who for path, access in (seen.attempted("look") | seen.attempted("hidden")).items()}
     for directory, access in seen.made("list").items():
         try:
-            names = [] if access.is_only_for_imports else sorted(os.listdir(directory))
+            names = [] if seen.is_listed_for_imports(directory) else sorted(os.listdir(directory))
         except OSError:
             continue
         for name in names:

@@ -7,6 +7,7 @@ import sys
 
 from pinfold._errors import ConfigSyntaxError, SandBoxError, printable
 from pinfold._events import Event
+from pinfold._facts.links import resolve
 from pinfold._facts.policy_files import parser_in
 from pinfold._learn.needs import Needs
 from pinfold._learn.observations import Observations
@@ -25,7 +26,7 @@ class Learner:
         self._shown = self._name.removeprefix(policy.directory + "/")
         self._this_run = Rules(policy, files)
         self._empty = Policy(rules=(), directory=policy.directory)
-        self._seen = Observations(has_kernel=capabilities_of(policy).has_kernel)
+        self._seen = Observations(capabilities_of(policy).has_kernel, _searched_unwatched(policy, files))
         directory = os.path.dirname(self._path)
         exists = os.path.exists(self._path)
         if not os.path.isdir(directory):
@@ -116,6 +117,15 @@ class Learner:
         except BaseException:
             os.unlink(draft)
             raise
+
+
+def _searched_unwatched(policy: Policy, files: FileRules) -> set[str]:
+    """`site` searches these before the Python layer starts. The script's directory joins `sys.path` only afterwards."""
+    roots = [*sys.path[0 if sys.flags.safe_path else 1 :], *filter(None, os.environ.get("PYTHONPATH", "").split(":"))]
+    if not policy.python_layer:
+        scripts = [grant.path for grant in files.grants if grant.purpose == "the program"]
+        roots += map(os.path.dirname, scripts) if scripts else [policy.directory]
+    return {resolve(root or ".") for root in roots}
 
 
 def _keep_owner(descriptor: int, status: os.stat_result) -> None:

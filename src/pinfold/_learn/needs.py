@@ -113,7 +113,7 @@ class Needs:
         wanted: dict[str, str] = {}
         listed = self._seen.made("list")
         # What the program listed for itself is exposed anyway.
-        searched = {path for path, access in listed.items() if access.is_only_for_imports}
+        searched = set(filter(self._seen.is_listed_for_imports, listed))
         for path, access in refused_reads(self._seen, self._next_run(), SUFFIXES).items():
             for root in self._roots:
                 name = path.removeprefix(root + "/").partition("/")[0].partition(".")[0]

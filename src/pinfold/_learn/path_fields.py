@@ -15,7 +15,7 @@ from pinfold._learn.observations import Access, Observations
 from pinfold._learn.paths import main_file_of
 from pinfold._policy import portable_path, quote
 from pinfold._policy.decisions.files import is_within, lineage
-from pinfold._policy.review.risks import is_broad
+from pinfold._policy.decisions.suggestions import is_broad
 
 # Kubernetes keeps a volume's files in such a directory, makes a new one for each update, and links to them from above.
 _VOLUME_VERSION = re.compile(r"/\.\.\d{4}(_\d\d){5}\.\d+(?=/|$)")

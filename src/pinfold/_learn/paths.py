@@ -20,18 +20,21 @@ from pinfold._learn.observations import Access, Observations
 from pinfold._policy.decisions import Rules
 from pinfold._policy.decisions.file_operations import ConnectUnix, Open
 from pinfold._policy.decisions.files import is_within, lineage
-from pinfold._policy.review.risks import is_broad, looks_secret
+from pinfold._policy.decisions.suggestions import (
+    CONTROL_GROUPS,
+    MANY,
+    is_broad,
+    is_dated,
+    looks_secret,
+    may_stand_for_its_files,
+)
 
-MANY = 5
 MANY_IN_PROJECT = 20  # The project's own directory also holds its sources, its history and often its secrets.
 
-# Dates, counters and hashes: the next run will use another name.
-_GENERATED = re.compile(r"\d{5}|\d\d[-_:.]\d\d[-_:.]\d\d|(?=[a-f]*\d)[0-9a-f]{12}")
 # A process number, or the letters of `mkstemp` and `tempfile`.
 _MAY_BE_RANDOM = re.compile(r"\d|[a-z][A-Z]|[A-Z]{2}[a-z]|tmp\w{6}|(^|[-_.])[a-z_]{8}(\.|$)")
 _NAME_AND_VERSION = re.compile(r"[a-z][a-z0-9_]*-\d{1,3}(\.\d{1,3})+")  # The staging directory of a source release.
 _SIDE_FILES = ("-journal", "-wal", "-shm", ".lock", ".tmp", ".temp", ".part", ".new", ".bak", "~")
-_KERNEL_DIRECTORIES = ("/proc", "/sys", "/dev")
 
 Paths = dict[str, Access]
 
@@ -112,8 +115,8 @@ class PathChooser:
                 continue  # That happens only once, which is no reason to open the project.
             stem, _, ending = path.rpartition(".")
             is_rotated = ending.isdecimal() and stem in written
-            is_dated = is_rotated or ("remove" not in access.details and _GENERATED.search(os.path.basename(path)))
-            if path in temporary or (is_dated and not in_project) or directory.endswith("/__pycache__"):
+            will_differ = is_rotated or ("remove" not in access.details and is_dated(os.path.basename(path)))
+            if path in temporary or (will_differ and not in_project) or directory.endswith("/__pycache__"):
                 if self._may_stand_for(directory, writing=True):
                     path = directory
                 elif path in temporary:
@@ -136,7 +139,7 @@ class PathChooser:
             if not path.startswith("/") or is_bytecode_cache(path) or not refusal(self._next_run, Open(path)):
                 continue
             # The import system lists each directory on sys.path, and needs only those in which it finds something.
-            if access.is_only_for_imports and path not in needed_for_imports:
+            if self._seen.is_listed_for_imports(path) and path not in needed_for_imports:
                 continue
             # SQLite opens the directory of a database only to flush it, and carries on if it cannot.
             if access.details == ("as a file",) and path in written_to and access.is_by_python:
@@ -147,8 +150,8 @@ class PathChooser:
             is_of_a_process = re.match(r"/proc/\d+(/|$)", path)
             if self._is_in_run_directory(path):
                 del found[path]
-            elif is_within(path, probes.CONTROL_GROUPS):  # A group's name changes with each login or container.
-                found.setdefault(probes.CONTROL_GROUPS, found.pop(path))
+            elif is_within(path, CONTROL_GROUPS):  # A group's name changes with each login or container.
+                found.setdefault(CONTROL_GROUPS, found.pop(path))
             elif is_of_a_process or is_broad(path, self._home):
                 access = found.pop(path)
                 if not probes.is_routine("read", path, access.who):
@@ -156,9 +159,7 @@ class PathChooser:
         return found
 
     def _may_stand_for(self, directory: str, *, writing: bool) -> bool:
-        if is_broad(directory, self._home) or any(is_within(directory, top) for top in _KERNEL_DIRECTORIES):
-            return False
-        if directory != self._project and is_within(self._project, directory):
+        if not may_stand_for_its_files(directory, self._next_run.files):
             return False
         # The user's own read-only rule stays in force.
         return not (writing and any(is_within(path, directory) for path in self._read_only))

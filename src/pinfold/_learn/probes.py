@@ -9,12 +9,12 @@ import os
 
 from pinfold._facts import programs
 from pinfold._facts.links import home
+from pinfold._policy.decisions.suggestions import CONTROL_GROUPS
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from pinfold._events import Event
 
-CONTROL_GROUPS = "/sys/fs/cgroup"
 # Runtimes size their thread pools and heaps by these files, in their own group and in each group above it.
 _GROUP_LIMITS = ("cpu.", "cpuset.", "memory.", "pids.max", "cgroup.controllers")
 _KERNEL_FACTS = (
