@@ -2,7 +2,7 @@
 
 An event with a `denial` is a refusal. Any other event is one of these:
 
-    read, list, write, exec, socket     while learning: an access to the resolved path in `target`
+    read, list, write, exec, socket     while learning: an access to the resolved path in `target`; `detail` says how
     look                                while learning: a `stat` or the like; `detail` is "chdir" for that call
     connect, listen, lookup             while learning: "PROTOCOL|ADDRESS|PORT", or a host name
     env, import, call, eval             while learning: a name, or a rule of the eval layer

@@ -291,3 +291,11 @@ def test_native_code_that_lists_the_scripts_directory_replays(project):
     project.write(".py-sandboxes")
     assert project.pinfold("learn", "main.py").output == "3"
     assert project.pinfold("run", "main.py").output == "3"
+
+
+def test_the_script_of_a_child_python_is_exposed_alone(project):
+    project.write("tools/child.py", "import json\nprint(json.dumps(1))")
+    project.write("main.py", "import subprocess, sys\nsubprocess.run([sys.executable, 'tools/child.py'], check=True)")
+    assert project.pinfold("learn", "main.py").output == "1"
+    assert [rule.rpartition("/")[2] for rule in rules(project) if "expose" in rule or "tools" in rule] == ["child.py"]
+    assert project.pinfold("run", "main.py").output == "1"

@@ -75,7 +75,7 @@ def test_hostile_reports_give_a_short_printable_summary_without_secrets(monkeypa
     monkeypatch.setenv("API_TOKEN", "stand-in-token")
     summary = Summary(Policy.parse(""))
     for index in range(10_000):
-        text = f"{'x' * 140}stand-in-token\n\x1b[2J\u202e\udcff{'y' * 3000}{index}"
+        text = f"{index:0140}stand-in-token\n\x1b[2J\u202e\udcff{'y' * 3000}{index}"
         summary.observe(Event("read", text, text, Denial(text, text, text, text)))
     lines = summary.lines(may_have_missed=False)
     assert len(lines) == 12 and all(line.isprintable() and len(line) < 1500 for line in lines)

@@ -4,6 +4,7 @@ import fcntl
 import os
 import stat
 import sys
+from collections.abc import Sequence
 
 from pinfold._errors import ConfigSyntaxError, SandBoxError, printable
 from pinfold._events import Event
@@ -20,13 +21,17 @@ from pinfold._policy.language.parser import MAX_SIZE, encoding_of
 
 
 class Learner:
-    def __init__(self, path: str, policy: Policy, files: FileRules) -> None:
+    def __init__(self, path: str, policy: Policy, files: FileRules, import_roots: Sequence[str] | None = None) -> None:
+        """`import_roots` are the directories in which a `python-import` rule finds local modules."""
+        self._import_roots = (
+            [policy.directory] if import_roots is None else [resolve(root or ".") for root in import_roots]
+        )
         self._name = os.path.join(policy.directory, path)
         self._path = os.path.realpath(self._name)
         self._shown = self._name.removeprefix(policy.directory + "/")
         self._this_run = Rules(policy, files)
         self._empty = Policy(rules=(), directory=policy.directory)
-        self._seen = Observations(capabilities_of(policy).has_kernel, _searched_unwatched(policy, files))
+        self._seen = Observations(capabilities_of(policy).has_kernel, _searched_unwatched(policy, self._import_roots))
         directory = os.path.dirname(self._path)
         exists = os.path.exists(self._path)
         if not os.path.isdir(directory):
@@ -47,7 +52,7 @@ class Learner:
             needs, added = self._update(complete)
         except (OSError, ConfigSyntaxError) as error:
             # The run may have been long, so what it showed is not thrown away.
-            lines = render(Needs(self._seen, self._this_run, self._empty, self._name), "", complete)
+            lines = render(self._needs(self._empty), "", complete)
             _say(f"cannot update '{self._shown}': {getattr(error, 'strerror', error)}; the run needed these rules:")
             print(*lines, sep="\n", file=sys.stderr)
             raise SandBoxError(f"nothing was added to {self._shown!r}") from None
@@ -68,6 +73,9 @@ class Learner:
             cause = "made too many different accesses" if self._seen.overflowed else "failed or was interrupted"
             _say(f"the run {cause}, so the policy may be incomplete")
 
+    def _needs(self, policy: Policy) -> Needs:
+        return Needs(self._seen, self._this_run, self._import_roots, policy, self._name)
+
     def _current_policy(self) -> Policy:
         """The file alone, as it is now: it has to be enough for the next run, and other runs may have added to it."""
         parser = parser_in(self._empty.directory)
@@ -81,7 +89,7 @@ class Learner:
         directory = os.open(os.path.dirname(self._path), os.O_RDONLY)
         try:
             fcntl.flock(directory, fcntl.LOCK_EX)
-            needs = Needs(self._seen, self._this_run, self._current_policy(), self._name)
+            needs = self._needs(self._current_policy())
             try:
                 with open(self._path, "rb") as file:
                     content, status = file.read(), os.fstat(file.fileno())
@@ -119,13 +127,10 @@ class Learner:
             raise
 
 
-def _searched_unwatched(policy: Policy, files: FileRules) -> set[str]:
+def _searched_unwatched(policy: Policy, import_roots: list[str]) -> set[str]:
     """`site` searches these before the Python layer starts. The script's directory joins `sys.path` only afterwards."""
     roots = [*sys.path[0 if sys.flags.safe_path else 1 :], *filter(None, os.environ.get("PYTHONPATH", "").split(":"))]
-    if not policy.python_layer:
-        scripts = [grant.path for grant in files.grants if grant.purpose == "the program"]
-        roots += map(os.path.dirname, scripts) if scripts else [policy.directory]
-    return {resolve(root or ".") for root in roots}
+    return {resolve(root or ".") for root in (*roots, *(() if policy.python_layer else import_roots))}
 
 
 def _keep_owner(descriptor: int, status: os.stat_result) -> None:

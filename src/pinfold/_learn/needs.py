@@ -38,7 +38,9 @@ class Needs:
     `unmet` says what the run needed and no rule may grant. `hidden` says what `ignore=` kept from the run.
     """
 
-    def __init__(self, seen: Observations, this_run: Rules, policy: Policy, policy_file: str) -> None:
+    def __init__(
+        self, seen: Observations, this_run: Rules, import_roots: list[str], policy: Policy, policy_file: str
+    ) -> None:
         self.policy = policy
         self.lines: list[tuple[Rule, str]] = []
         self.unmet: list[str] = []
@@ -49,12 +51,10 @@ class Needs:
         self._pending: list[Rule] = []
         grants = this_run.files.grants
         self._run_directories = [grant.path for grant in grants if grant.purpose.startswith("Pinfold's run ")]
-        scripts = [grant.path for grant in grants if grant.purpose == "the program"]
-        self._sources = scripts + [
-            grant.path for grant in grants if grant.purpose == "sources of allowed modules" and grant.access == "read"
-        ]
+        sources = [grant for grant in grants if grant.purpose in ("the program", "sources of allowed modules")]
+        self._sources = [grant.path for grant in sources if grant.access == "read"]
         self._python_path = [resolve(entry) for entry in os.environ.get("PYTHONPATH", "").split(":") if entry]
-        self._roots = [*(map(os.path.dirname, scripts) if scripts else [policy.directory]), *self._python_path]
+        self._roots = import_roots
         # Each step sees what the earlier ones allow: an import grants sources, and a program grants its calls.
         for step in (
             *(self._imports, self._local_modules, self._programs, self._cached_pickles, self._calls, self._files),
@@ -115,7 +115,7 @@ class Needs:
         # What the program listed for itself is exposed anyway.
         searched = set(filter(self._seen.is_listed_for_imports, listed))
         for path, access in refused_reads(self._seen, self._next_run(), SUFFIXES).items():
-            for root in self._roots:
+            for root in self._roots if access.may_be_import else ():
                 name = path.removeprefix(root + "/").partition("/")[0].partition(".")[0]
                 if is_within(path, root) and os.path.dirname(path) in searched and name.isidentifier():
                     wanted.setdefault(name, access.who)

@@ -40,6 +40,11 @@ class Access:
         return self.program.startswith(_PYTHONS)
 
     @property
+    def may_be_import(self) -> bool:
+        """Of a source file that was read."""
+        return "script" not in self.details and (self.is_by_python or not self.program)
+
+    @property
     def who(self) -> str:
         if self.unannounced and self.python_details == ("import",):
             return "native code" if self.unannounced.startswith(_PYTHONS) else printable(self.unannounced)[:100]

@@ -133,7 +133,8 @@ class PathChooser:
     def _read_or_listed(self) -> Paths:
         found = refused_reads(self._seen, self._next_run)
         listed = self._seen.made("list")
-        needed_for_imports = {directory for path in found for directory in _searched_for(path, listed)}
+        modules = [path for path, access in found.items() if access.may_be_import]
+        needed_for_imports = {directory for path in modules for directory in _searched_for(path, listed)}
         written_to = {os.path.dirname(path) for path in self._seen.made("write")}
         for path, access in listed.items():
             if not path.startswith("/") or is_bytecode_cache(path) or not refusal(self._next_run, Open(path)):

@@ -44,7 +44,7 @@ class Records:
         if job.learn_file:
             from pinfold._learn.learner import Learner
 
-            self._observers.append(Learner(job.learn_file, policy, files))
+            self._observers.append(Learner(job.learn_file, policy, files, job.import_roots))
         self._seen: set[tuple[str, str, str, bool]] = set()
         self._unread = b""
         # Also open for writing, so that it never reads as closed between two reports.
@@ -54,6 +54,8 @@ class Records:
     def add(self, thread: int, action: str, target: str, detail: str, denial: "Denial | None", given: str = "") -> None:
         from pinfold._events import Event
 
+        if denial is None and action == "read" and target.endswith(".py") and _is_script_of(thread, given):
+            detail = "script"
         if denial is None and action != "list":  # The learner counts listings.
             access = action, target, detail, given.startswith("/")
             if access in self._seen:
@@ -119,6 +121,16 @@ class Records:
             self._started_summary().observe(event)
         for observer in self._observers:
             observer.observe(event)
+
+
+def _is_script_of(thread: int, given: str) -> bool:
+    """Whether a Python opens the file that it was started with, which it does without searching a directory."""
+    from pinfold._os import python_command
+    from pinfold._os.linux import procfs
+
+    words = [os.fsdecode(word) for word in procfs.read(f"/proc/{thread}/cmdline").split(b"\0")[1:-1]]
+    _, kind, script, _ = python_command.split(words)
+    return kind == "script" and (given == script or given.endswith("/" + script))
 
 
 def _program_of(thread: int) -> str:
