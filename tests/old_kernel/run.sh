@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # Boot Debian 12 on its own 6.1 kernel under QEMU, with no network device, and run the conformance suite there.
 # Needs root, debootstrap, e2fsprogs and QEMU. ARCH is amd64 or arm64; the other machine's also needs qemu-user-static.
+# With IN=container the suite runs there as root in a crun container, under the seccomp profile that Podman uses.
 # Arguments replace those that pytest gets by default. The Debian tree is kept in build/ for the next run.
 set -euo pipefail
 cd "$(dirname "$0")/../.."
@@ -18,18 +19,19 @@ for tool in qemu-system-$machine debootstrap mke2fs; do
 done
 [[ $EUID == 0 ]] || { echo "building the Debian tree needs root" >&2; exit 1; }
 
-if [[ ! -e $work/ready ]]; then
+if [[ ! -e $work/ready-with-crun ]]; then
     rm -rf --one-file-system "$root"
     mkdir -p "$root"
+    packages=linux-image-$ARCH,python3-venv,bubblewrap,libseccomp2,busybox,crun,netavark,golang-github-containers-common
     # In a mount namespace, so that an interrupted build leaves no mount behind.
-    unshare --mount debootstrap --variant=minbase --arch="$ARCH" \
-        --include="linux-image-$ARCH,python3-venv,bubblewrap,libseccomp2,busybox" bookworm "$root" >"$work/debootstrap.log"
+    unshare --mount debootstrap --variant=minbase --arch="$ARCH" --include="$packages" \
+        bookworm "$root" >"$work/debootstrap.log"
     rm -f "$root"/var/cache/apt/archives/*.deb
     chroot "$root" python3 -m venv /opt/venv
     "$PYTHON" -m pip download --quiet --dest "$root/wheels" --python-version 3.11 --only-binary :all: \
         --platform manylinux_2_28_$machine numpy pytest pytest-timeout
     chroot "$root" sh -c '/opt/venv/bin/pip --isolated install --quiet --no-index /wheels/*.whl && rm -r /wheels'
-    touch "$work/ready"
+    touch "$work/ready-with-crun"
 fi
 
 rm -rf "$root/project"
@@ -40,7 +42,10 @@ chroot "$root" sh -c '/opt/venv/bin/pip --isolated install --quiet --no-index --
 chroot "$root" chown -R nobody: /project
 install -m 755 tests/old_kernel/init.sh "$root/run-tests"
 # Emulation is slow, so by default the imitated hosts are left out. So are the constants, which need a compiler.
-(($#)) || set -- tests/kernel --ignore tests/kernel/test_constants.py -k 'not abi and not no_userns and not docker'
+chosen='not abi and not no_userns and not docker'
+# A container masks parts of /proc, and the kernel then lets no namespace inside mount a new one.
+[[ ${IN:-} == container ]] && chosen+=' and not unshare and not bwrap and not auto_takes_namespaces'
+(($#)) || set -- tests/kernel --ignore tests/kernel/test_constants.py -m 'not slow' -k "$chosen"
 printf '%s\n' "$@" >"$root/project/arguments"
 
 trap 'rm -f "$work/disk.img"' EXIT
@@ -48,6 +53,6 @@ mke2fs -q -F -t ext4 -d "$root" "$work/disk.img" 3G
 timeout 2h nice qemu-system-$machine "${board[@]}" -smp 1 -m 2G -nic none -display none -serial stdio -no-reboot \
     -kernel "$root"/boot/vmlinuz-6.1.* -initrd "$root"/boot/initrd.img-6.1.* \
     -drive "file=$work/disk.img,format=raw,if=virtio,cache=unsafe" \
-    -append "root=/dev/vda rw console=$console quiet panic=-1 mitigations=off init=/run-tests" </dev/null |
+    -append "root=/dev/vda rw console=$console quiet panic=-1 mitigations=off init=/run-tests IN=${IN:-}" </dev/null |
     tee "$work/console.log"
 grep -q '^pytest ended with 0' "$work/console.log"
