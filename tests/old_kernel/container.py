@@ -1,7 +1,7 @@
 """`container.py BUNDLE COMMAND ...` writes the config.json with which crun starts a container as Podman would.
 
 The seccomp profile is the one that golang-github-containers-common installs. It is in Podman's own format, in which a
-rule may depend on the architecture and on the container's capabilities; this turns it into that of the OCI runtime spec.
+rule may depend on the architecture and on the container's capabilities; this turns it into the OCI format.
 """
 
 import json
@@ -15,10 +15,8 @@ ARCHITECTURE, SECCOMP_ARCHITECTURE = {
     "aarch64": ("arm64", "SCMP_ARCH_AARCH64"),
 }[platform.machine()]
 # `default_capabilities` in /usr/share/containers/containers.conf.
-CAPABILITIES = [
-    f"CAP_{name}"
-    for name in "CHOWN DAC_OVERRIDE FOWNER FSETID KILL NET_BIND_SERVICE SETFCAP SETGID SETPCAP SETUID SYS_CHROOT".split()
-]
+NAMES = "CHOWN DAC_OVERRIDE FOWNER FSETID KILL NET_BIND_SERVICE SETFCAP SETGID SETPCAP SETUID SYS_CHROOT"
+CAPABILITIES = [f"CAP_{name}" for name in NAMES.split()]
 
 
 def applies(rule):
@@ -38,7 +36,9 @@ def seccomp():
         "defaultAction": profile["defaultAction"],
         "defaultErrnoRet": profile["defaultErrnoRet"],
         "architectures": [SECCOMP_ARCHITECTURE],
-        "syscalls": [{key: rule[key] for key in kept if rule.get(key)} for rule in filter(applies, profile["syscalls"])],
+        "syscalls": [
+            {key: rule[key] for key in kept if rule.get(key)} for rule in filter(applies, profile["syscalls"])
+        ],
     }
 
 

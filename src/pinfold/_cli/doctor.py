@@ -15,6 +15,8 @@ from pinfold._os.providers import host_facts
 from pinfold._policy.capabilities import CAPABILITIES
 
 _SECONDS_FOR_A_START = 60
+# The supervisor performs this call, so a host that lets a program start but keeps the supervisor out fails here.
+_TRIAL = "import os; os.mkdir(os.environ['TMPDIR'] + '/trial')"
 _NAMESPACE_REMEDY = (
     "optional; on Ubuntu 24.04 allow user namespaces for this Python in AppArmor, in Docker use a profile that allows "
     "unshare and mount"
@@ -32,11 +34,15 @@ def main(arguments: list[str]) -> int:
 
 def _examine() -> dict[str, Any]:
     of_auto = [provider.capabilities.name for provider in providers.candidates("auto")]
-    tried = {name: _try(name) for name, provider in CAPABILITIES.items() if provider.confines and name != "auto"}
     try:
-        abi = host_facts.require_kernel()
-    except SandBoxError:
-        abi = 0
+        abi, obstacle = host_facts.require_kernel(), ""
+    except SandBoxError as error:
+        abi, obstacle = 0, str(error)
+    tried = {
+        name: {"available": False, "reason": obstacle} if obstacle and provider.has_kernel else _try(name)
+        for name, provider in CAPABILITIES.items()
+        if provider.confines and name != "auto"
+    }
     return {
         "system": f"{platform.system()} {platform.release()} {platform.machine()}",
         "python": platform.python_version(),
@@ -48,7 +54,7 @@ def _examine() -> dict[str, Any]:
 
 
 def _try(provider: str) -> dict[str, Any]:
-    code = python_command.calling("pinfold._cli", f"main(['run', '--os-sandbox={provider}', '-c', ''])")
+    code = python_command.calling("pinfold._cli", f"main(['run', '--os-sandbox={provider}', '-c', {_TRIAL!r}])")
     with tempfile.TemporaryDirectory() as empty:
         try:
             result = subprocess.run(
@@ -61,7 +67,7 @@ def _try(provider: str) -> dict[str, Any]:
             )
         except subprocess.TimeoutExpired:
             return {"available": False, "reason": "a trial run did not end"}
-    reason = result.stderr.strip().removeprefix("pinfold: ")
+    reason = "".join(result.stderr.strip().removeprefix("pinfold: ").split("\n")[-1:])
     available = result.returncode == 0 and not result.stderr.startswith("pinfold: ")
     return {"available": available, "reason": "" if available else reason or f"exit status {result.returncode}"}
 

@@ -74,7 +74,7 @@ def _notices(policy: "Policy", target: "CommandTarget", *, is_learning: bool) ->
     if not provider.has_kernel:
         yield f"warning: {what}, so under os-sandbox={policy.provider} nothing enforces its files, network or programs"
     if is_learning:
-        yield f"{what}, so the environment variables that it reads cannot be learned; add an env rule for each"
+        yield f"{what}, so only the environment variables that its files mention are learned; add others with env="
         return
     starts_python = any(is_python_name(os.path.basename(rule.value)) for rule in policy.rules_for("exec"))
     if (keys := _python_keys(policy)) and (target.installation or not starts_python):

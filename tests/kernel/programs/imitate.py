@@ -8,10 +8,11 @@ import errno
 import os
 import sys
 
-ALLOW, ERRNO, MASKED_EQUAL = 0x7FFF0000, 0x50000, 7
+ALLOW, ERRNO, KILL_PROCESS, MASKED_EQUAL = 0x7FFF0000, 0x50000, 0x80000000, 7
 CLONE_NEWUSER, WAIT_KILLABLE_RECV, PIDFD_THREAD = 0x10000000, 0x20, 0x80
 PR_CAPBSET_DROP, DOCKER_CAPABILITIES = 24, 0xA80425FB
 MOUNT_CALLS = ["mount", "umount2", "pivot_root", "open_tree", "move_mount", "fsopen", "fsmount", "mount_setattr"]
+SANDBOX_CALLS = ["landlock_create_ruleset", "landlock_add_rule", "landlock_restrict_self", "seccomp"]
 
 libseccomp = ctypes.CDLL("libseccomp.so.2")
 libseccomp.seccomp_init.restype = ctypes.c_void_p
@@ -19,9 +20,11 @@ rules = ctypes.c_void_p(libseccomp.seccomp_init(ALLOW))
 
 
 def refuse(call, code=errno.EPERM, argument=None, flag=0):
+    """Without a `code`, the call kills."""
+    action = ctypes.c_uint32(ERRNO | code if code else KILL_PROCESS)
     number = call if isinstance(call, int) else libseccomp.seccomp_syscall_resolve_name(call.encode())
     condition = (ctypes.c_uint64 * 3)((argument or 0) | MASKED_EQUAL << 32, flag, flag)
-    assert libseccomp.seccomp_rule_add_array(rules, ERRNO | code, number, int(argument is not None), condition) == 0
+    assert libseccomp.seccomp_rule_add_array(rules, action, number, int(argument is not None), condition) == 0
 
 
 def old_kernel(abi, last_call):
@@ -78,6 +81,35 @@ def listener_taken():
     """As under WSL2's mirrored networking, where the filter chain already has a listener."""
     new_listener = 8
     refuse("seccomp", errno.EBUSY, 1, new_listener)
+
+
+def systemd(code=None, allowed=()):
+    """Of the calls that Pinfold makes, those that `systemd-analyze syscall-filter @system-service` does not list."""
+    for call in {*MOUNT_CALLS, *SANDBOX_CALLS, "pidfd_getfd"} - set(allowed):
+        refuse(call, code)
+
+
+def systemd_with_eperm():
+    systemd(errno.EPERM)
+
+
+def systemd_as_advised():
+    systemd(allowed=SANDBOX_CALLS)
+
+
+def yama(scope):
+    """Only what the setting reads as. `make old-kernel` has the real one."""
+    from pinfold._os.providers import host_facts
+
+    host_facts.ptrace_scope = lambda: scope
+
+
+def yama_2():
+    yama(2)
+
+
+def yama_3():
+    yama(3)
 
 
 if __name__ == "__main__":

@@ -1,10 +1,11 @@
 """Works out a job's paths, environment variables and command, and makes its run directory."""
 
+import marshal
 import os
 import sys
 
 from pinfold import _session
-from pinfold._facts import programs
+from pinfold._facts import own_user, programs
 from pinfold._facts.file_grants import PACKAGE, place
 from pinfold._facts.links import resolve
 from pinfold._os import python_command, run_directory
@@ -64,6 +65,9 @@ def _environment(job: Job, forwarded: dict[str, str], files: "FileRules", direct
         return variables
     variables["TMPDIR"] = directory + "/tmp"
     variables |= job.target.own_variables()
+    if name := _share_own_user(directory):
+        if not ((denial := policy.deny_env("LOGNAME")) and denial.rule):  # Unless `unenv` removes it.
+            variables.setdefault("LOGNAME", name)
     runs_programs = any(grant.access == "exec" for grant in files.grants)
     if runs_programs:
         variables.setdefault("PATH", programs.search_path(policy, job.target.python))
@@ -75,6 +79,14 @@ def _environment(job: Job, forwarded: dict[str, str], files: "FileRules", direct
     if runs_programs and os.path.exists("/etc/gitconfig") and files.deny_read("/etc/gitconfig"):
         variables["GIT_CONFIG_NOSYSTEM"] = "1"  # git stops at a configuration that it can see but not read.
     return variables
+
+
+def _share_own_user(directory: str) -> str:
+    """Returns the user's name, or "" if the host has none."""
+    user, group = own_user.entries()
+    with open(directory + own_user.FILE, "wb") as file:
+        file.write(marshal.dumps((user, group)))
+    return str(user[0]) if user else ""
 
 
 def _compile_own_bytecode() -> None:

@@ -16,6 +16,8 @@ if TYPE_CHECKING:
     from pinfold._policy import Policy
 
 _WEAKER = "`pinfold doctor` says more, and os-sandbox=subprocess runs without a kernel boundary"
+_CANNOT_READ = "the supervisor must read the arguments of calls from the program's memory"
+_NEEDS_CAPABILITY = 2  # Of Yama's scopes.
 
 
 class HostFacts:
@@ -31,6 +33,9 @@ class HostFacts:
         existing_parents: dict[str, str],
         identities: dict[str, tuple[int, int]],
         has_other_datagrams: bool,
+        forbidden_calls: "Sequence[str]" = (),
+        ptrace_scope: int = 0,
+        has_terminals: bool = False,
     ) -> None:
         self.abi = abi  # Landlock's.
         self.can_borrow = can_borrow  # pidfd_getfd works.
@@ -41,10 +46,15 @@ class HostFacts:
         self.existing_parents = existing_parents  # By granted path: the nearest directory above it that exists.
         self.identities = identities  # By exposed or writable path: its device and inode.
         self.has_other_datagrams = has_other_datagrams  # A granted Unix socket, or a standard stream, may take them.
+        self.forbidden_calls = forbidden_calls  # Of those that namespaces need, by a seccomp filter around us.
+        self.ptrace_scope = ptrace_scope  # Yama's.
+        self.has_terminals = has_terminals  # /dev/pts exists.
 
 
 def gather(policy: "Policy", files: FileRules, job: "PreparedJob") -> HostFacts:
     abi = require_kernel()
+    from pinfold._os.providers.outer_filter import FOR_NAMESPACES, forbidden_calls
+
     varying = [
         grant for grant in files.grants if grant.rule or grant.access in ("write", "exec") or grant.kind == "missing"
     ]
@@ -59,6 +69,9 @@ def gather(policy: "Policy", files: FileRules, job: "PreparedJob") -> HostFacts:
         identities={grant.path: _identity_of(grant.path) for grant in varying},
         has_other_datagrams=any(_is_socket(g.path) for g in files.exposed.values() if g.access == "write")
         or any(map(_is_datagram_socket, range(3))),
+        forbidden_calls=[name for name in forbidden_calls() if name in FOR_NAMESPACES],
+        ptrace_scope=ptrace_scope(),
+        has_terminals=os.path.isdir("/dev/pts"),
     )
 
 
@@ -71,7 +84,13 @@ def require_kernel() -> int:
     if not NATIVE or sys.maxsize < 2**32:
         raise SandBoxError(f"the OS layer needs a 64-bit Python on x86-64 or aarch64, and this is {MACHINE}; {_WEAKER}")
     from pinfold._os.linux import landlock
+    from pinfold._os.providers.outer_filter import NEEDED, forbidden_calls
 
+    if forbidden := " ".join(name for name in forbidden_calls() if name in NEEDED):
+        raise SandBoxError(
+            f"Pinfold runs under a seccomp filter that forbids calls which it needs; in a systemd unit add "
+            f"`SystemCallFilter={forbidden}`, and in a container allow them in its profile; {_WEAKER}"
+        )
     abi = landlock.abi()
     if not abi:
         raise SandBoxError(
@@ -80,13 +99,45 @@ def require_kernel() -> int:
         )
     if not os.access(f"/proc/{os.getpid()}/mem", os.R_OK):
         raise SandBoxError(f"the supervisor needs /proc to be mounted; {_WEAKER}")
+    if ptrace_scope() > _NEEDS_CAPABILITY:
+        raise SandBoxError(
+            f"{_CANNOT_READ}, and Yama's kernel.yama.ptrace_scope=3 forbids that; set it to 1 in /etc/sysctl.d and "
+            f"reboot; {_WEAKER}"
+        )
     return abi
+
+
+def ptrace_scope() -> int:
+    try:
+        with open("/proc/sys/kernel/yama/ptrace_scope", "rb") as file:
+            return int(file.read())
+    except (OSError, ValueError):
+        return 0
+
+
+def require_readable_memory(child: int, host: HostFacts) -> None:
+    """For a child without a user namespace. Over one with it, we keep the capability that Yama's scope 2 asks for."""
+    if host.ptrace_scope == _NEEDS_CAPABILITY:
+        raise SandBoxError(
+            f"{_CANNOT_READ}, which Yama's kernel.yama.ptrace_scope=2 allows only in a user namespace, and this run "
+            "has none, as under os-sandbox=landlock and while learning; run `sysctl kernel.yama.ptrace_scope=1`"
+        )
+    try:
+        os.close(os.open(f"/proc/{child}/mem", os.O_RDONLY))
+    except PermissionError:
+        raise SandBoxError(
+            f"{_CANNOT_READ}, and this host forbids that; see kernel.yama.ptrace_scope, which must be 0 or 1, and the "
+            f"ptrace rules of AppArmor or SELinux; {_WEAKER}"
+        ) from None
 
 
 def can_borrow_descriptors() -> bool:
     """Docker's and containerd's default profiles refuse pidfd_getfd."""
     from pinfold._os.linux.raw import syscall
+    from pinfold._os.providers.outer_filter import FOR_BORROWING, forbidden_calls
 
+    if any(name in FOR_BORROWING for name in forbidden_calls()):
+        return False
     try:
         own = syscall("pidfd_open", os.getpid(), 0)
         try:

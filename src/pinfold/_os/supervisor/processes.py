@@ -32,6 +32,9 @@ class Processes:
         if call.name == "setpgid":
             self._join_group(call, signed(call.arguments[1]))
             return
+        if call.name == "ioctl":
+            self._choose_foreground(call)
+            return
         target = signed(call.arguments[TUNING_CALLS.get(call.name, 0)])
         if call.name == "kill" and target <= 0:
             self._signal_many(call, target, signed(call.arguments[1]))
@@ -55,6 +58,14 @@ class Processes:
         if os.access(program.path, os.X_OK):
             self._judge.record_success(call, "exec", program.path, program.text, program.given)
         call.proceed()  # Landlock lets only the granted files be executed.
+
+    def _choose_foreground(self, call: TrappedCall) -> None:
+        """TIOCSPGRP works only on the terminal of the caller's session. In ours, it would take that from the shell."""
+        session = os.getsid(call.thread)
+        call.confirm()
+        if session == os.getsid(0):
+            raise fail(errno.ENOTTY)
+        call.proceed()  # A session that the program has made, which it can never leave for ours again.
 
     def _join_group(self, call: TrappedCall, group: int) -> None:
         members = self._tree.members()
