@@ -24,7 +24,7 @@ RUNAWAYS = {
     "forks": ("limit-processes", "import os, time\nfor _ in range(300): os.fork() or (time.sleep(20), os._exit(0))"),
     "starts threads": (
         "limit-threads",
-        "import threading, time\nfor _ in range(990): threading.Thread(target=time.sleep, args=[20], daemon=True).start()",
+        "import threading, time\nfor _ in range(990): threading.Thread(target=time.sleep, args=[20]).start()",
     ),
     "opens files": ("limit-open-files", "kept = [open('/dev/null') for _ in range(5000)]"),
     "fills the disk": (

@@ -9,6 +9,8 @@ import pytest
 
 import pinfold
 from pinfold import Policy
+from pinfold._os.linux import procfs
+from pinfold._workers.host import worker_sandbox
 from support.host import require
 from support.processes import assert_nothing_left
 from support.project import eventually
@@ -82,7 +84,8 @@ def fails(action):
     return False
 wanted = ("CapEff", "CapPrm", "NoNewPrivs", "Seccomp", "SigBlk", "SigIgn", "Threads")
 facts = [line.split() for line in open("/proc/self/status") if line.split(":")[0] in wanted]
-held = sorted(os.readlink(f"/proc/self/fd/{{n}}").partition(":")[0] for n in range(1024) if not fails(lambda: os.fstat(n)))
+numbers = [number for number in range(1024) if not fails(lambda: os.fstat(number))]
+held = [os.readlink(f"/proc/self/fd/{{number}}").partition(":")[0] for number in numbers]
 facts, held, fails(lambda: open({str(tmp_path / "secret")!r})), fails(lambda: os.execv("/bin/true", ["true"]))
 """
     forked, executed = (value(rules + network + afresh, source) for afresh in ("", "\nenv=PYTHONHASHSEED=1"))
@@ -157,12 +160,8 @@ def test_a_killed_template_is_replaced_and_its_sandboxes_go_on(rules):
 def test_the_template_cleans_up_after_a_killed_supervisor(rules):
     with pinfold.Interpreter(Policy.parse(rules)) as python:
         directory = python.run("import os; os.environ['TMPDIR']").value
-        from pinfold._os.linux import procfs
-
-        (supervisor,) = [
-            box.box._launcher.pid for box in sys.modules["pinfold._workers.host.worker_sandbox"]._sandboxes if box.is_open
-            and directory.startswith(getattr(box.box._launcher, "_directory", "?"))
-        ]  # fmt: skip
+        launchers = [each.box._launcher for each in worker_sandbox._sandboxes if each.is_open and each.box.is_forked]
+        (supervisor,) = [each.pid for each in launchers if directory.startswith(each._directory)]
         confined = procfs.descendants(supervisor)
         assert len(confined) >= 2
         os.kill(supervisor, signal.SIGKILL)
