@@ -73,7 +73,7 @@ TUNING_CALLS = {
     "sched_setscheduler": 0,
     "setpriority": 1,
 }
-PROCESS_CALLS = ("execve", "execveat", "setpgid", *_SIGNAL_CALLS, *TUNING_CALLS)
+PROCESS_CALLS = ("execve", "execveat", "ioctl", "setpgid", *_SIGNAL_CALLS, *TUNING_CALLS)
 
 # Left out: TIOCSTI and TIOCLINUX push keystrokes, TIOCSPGRP takes the keyboard from the shell, FIOSETOWN aims signals,
 # and FS_IOC_SETFLAGS changes a file through a read-only descriptor. The numbers are the same on both architectures.
@@ -86,7 +86,7 @@ _IOCTLS = {
     "TIOCSPTLCK": 0x40045431, "TIOCGPTPEER": 0x5441, "SIOCATMARK": 0x8905, "SIOCGIFNAME": 0x8910,
     "SIOCGIFINDEX": 0x8933, "FS_IOC_GETFLAGS": 0x80086601, "FICLONE": 0x40049409,
 }  # fmt: skip
-_TIOCSTI = 0x5412
+_TIOCSPGRP, _TIOCSTI = 0x5410, 0x5412
 # (level, option): source routes, which send a packet to another address than the one that was allowed.
 _ROUTING_OPTIONS = {
     "IP_OPTIONS": (0, 4),
@@ -122,6 +122,7 @@ def verdicts(plan: "Plan") -> dict[str, Verdict]:
     table |= dict.fromkeys((*METADATA_CALLS, "execve", "execveat", "bind", "connect", "listen"), NOTIFY)
     table["ioctl"] = [
         *[(ALLOW, [equals(1, request)]) for request in _IOCTLS.values()],
+        (NOTIFY, [equals(1, _TIOCSPGRP)]),  # Allowed on a terminal of the program's own.
         (_EPERM, [equals(1, _TIOCSTI)]),
         (refuse(errno.ENOTTY), []),
     ]

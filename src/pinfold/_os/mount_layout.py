@@ -36,6 +36,8 @@ class MountLayout:
         nearby = [path for path in host.nearby if not is_within(path, "/proc")] if shows_nearby else []
         # A read-only mount would answer `access` and a refused write otherwise than the host does.
         is_directory, writable = dict.fromkeys(nearby, True), set(nearby)
+        if host.has_terminals:  # For the names of the program's own. Landlock lets none of them be opened or listed.
+            is_directory["/dev/pts"] = True
         listable = {grant.path for grant in files.grants if grant.access == "list"}
         directories = {host.working_directory}
         for grant in files.grants:

@@ -74,7 +74,8 @@ class Plan:
 
         self.decides_every_open = is_watched or (has_children and not self.masks_proc)
         self.decides_every_open |= "limit-open-files" in self.limits
-        self.decided_open_flags = WRITING_FLAGS if "limit-file-size" in self.limits else 0
+        self.decided_open_flags = os.O_RDWR  # As pseudo-terminals and semaphores are opened.
+        self.decided_open_flags |= WRITING_FLAGS if "limit-file-size" in self.limits else 0
         # The exposed paths that Landlock holds by their inode, which it misses if the host puts another there.
         self.held_by_inode: list[Grant] = []
         self._writable_trees: list[str] = []
@@ -120,7 +121,6 @@ class Plan:
     def _place(self, grant: Grant, files: FileRules) -> None:
         if grant.kind == "virtual":
             if not self.namespaced:  # The supervisor turns /dev/shm to the sandbox's own directory.
-                self.decided_open_flags |= os.O_RDWR  # As semaphores open their files.
                 self._has_partly_writable = True
         elif grant.access == "list":
             # Landlock would let all directories below it be listed too, which is harmless only where they are hidden.

@@ -13,6 +13,7 @@ from pinfold._errors import SandBoxError
 from pinfold._os import providers
 from pinfold._os.child import last_steps
 from pinfold._os.job import NO_MORE_PROCESSES
+from pinfold._os.providers.host_facts import require_readable_memory
 from pinfold._os.supervisor.confined_tree import ConfinedTree
 from pinfold._policy.decisions import Rules
 from pinfold._session import Session
@@ -94,6 +95,8 @@ def _start_confined(
     session: Session,
     await_launcher: "Callable[[], None]",
 ) -> Started:
+    if plan.namespaced and plan.host.forbidden_calls:
+        raise providers.NamespacesRefused(f"a seccomp filter forbids {', '.join(plan.host.forbidden_calls)}")
     recipe.abi, recipe.rights, recipe.traps_sends = plan.host.abi, plan.rights, plan.datagrams
     channel, far_end = _socket.socketpair(_socket.AF_UNIX, _socket.SOCK_SEQPACKET)
     try:
@@ -113,6 +116,8 @@ def _start_confined(
     from pinfold._os.linux.notify import admit_first_exec
 
     listener = _receive_listener(channel, child)
+    if not plan.namespaced:
+        require_readable_memory(child, plan.host)
     pid = admit_first_exec(listener)
     if not pid:
         raise SandBoxError(_DIED)

@@ -18,6 +18,7 @@ from pinfold._os.linux.raw import AT_FDCWD, open_without_links, syscall
 from pinfold._os.plan import WRITING_FLAGS, Plan
 from pinfold._os.providers.host_facts import is_replaced
 from pinfold._os.supervisor.files.paths import PathResolver, ResolvedPath, installed_prefixes, open_exactly, take_umask
+from pinfold._os.supervisor.files.terminals import Terminals
 from pinfold._policy.decisions import Deny
 from pinfold._policy.decisions.file_operations import Open
 from pinfold._policy.decisions.files import Grant, lineage
@@ -55,6 +56,7 @@ class Opening:
         self._loop = loop
         self._limits = limits
         self._program = program
+        self._terminals = Terminals(judge)
         # By working directory, text and flags: allowed names without links. Opening one fails if a link has appeared.
         self._opened_before: dict[tuple[str, str, int] | None, str] = {}
         self._import_roots = {resolve(root or ".") for root in (*import_roots, *sys.path)}
@@ -92,6 +94,9 @@ class Opening:
                 del self._opened_before[asked]
         keeps_last_link = flags & os.O_NOFOLLOW or (flags & os.O_CREAT and flags & os.O_EXCL)
         found = self._paths.resolve(call, directory, text, not keeps_last_link or text.endswith("/"))
+        if (terminal := self._terminals.open(call, found.path, flags)) is not None:
+            _hand_over(call, terminal, flags)
+            return
         creates, exclusive = bool(flags & os.O_CREAT), bool(flags & os.O_EXCL)
         operation = Open(found.path, writes=bool(flags & WRITING_FLAGS), creates=creates, exclusive=exclusive)
         answer = self._judge.rules.settle(operation, about_files)
@@ -154,8 +159,6 @@ class Opening:
         def record(action: str, detail: str = "") -> None:
             self._judge.record_success(call, action, path, detail, found.given)
 
-        if self._is_search_for_modules(path, flags):
-            return
         if not found.exists:
             if flags & os.O_CREAT and os.access(os.path.dirname(path), os.W_OK):
                 record("write", "create")
