@@ -49,6 +49,8 @@ def test_a_popular_program_replays(project, name):
     assert trial.result_of(project.pinfold, "learn") == expected
     policy = (project / ".py-sandboxes").read_text()
     assert "os-sandbox" not in policy and str(project.root) not in policy
+    if closed := PROGRAMS[name].get("not_granted"):
+        assert project.pinfold("explain", "read", closed).returncode == 1
     for provider in ("auto", "landlock"):
         log = project.root / f"{provider}.log"
         options = f"--os-sandbox={provider}", f"--audit-log={log}"
