@@ -9,6 +9,7 @@ from pinfold._policy.decisions import Allow, Deny, Facts, Need, Rules
 from pinfold._policy.decisions import file_operations as files
 from pinfold._policy.decisions import network_operations as network
 from pinfold._policy.decisions.files import FileRules, Grant
+from pinfold._policy.decisions.suggestions import foldable_directories
 
 POLICY = """
     expose-ro=/p/data
@@ -180,3 +181,64 @@ def fetch_network_fact(fact):
 )
 def test_network_operations(operation, expected):
     assert outcome(rules_of(NETWORK).settle(eval(operation, vars(network)), fetch_network_fact)) == expected
+
+
+@pytest.mark.parametrize(
+    ("path", "now", "links", "expected"),
+    [
+        ("/m/new/a", "/m/new", ["/m/link"], "ok"),
+        ("/m/other/a", "/m/new", ["/m/link"], "EACCES"),
+        ("/m/new/k.pem", "/m/new", ["/m/link"], "EACCES"),
+        ("/m/new/a", "/m/new", ["/m/link", "/p/out/link"], "EACCES"),
+        ("/m/new/a", "/m/new", ["/m/link", "/proc/self/cwd"], "EACCES"),
+        ("/m/new/a", "", ["/m/link"], "EACCES"),
+    ],
+)
+def test_a_rule_follows_only_the_links_that_the_host_has_changed(path, now, links, expected):
+    policy = Policy.parse("expose-ro=/m/link\nexpose-rw=/p/out\nignore=*.pem")
+    grants = [
+        Grant("/m/old", "read", "directory", rule=policy.rule_for("expose-ro")),
+        Grant("/p/out", "write", "directory", rule=policy.rule_for("expose-rw")),
+    ]
+    rules = Rules(policy, FileRules(grants, policy.rules_for("ignore"), {}, {}, "/p"))
+
+    def fetch(fact):
+        return (now, links) if isinstance(fact, files.ResolvesTo) else files.FILE
+
+    assert outcome(rules.settle(files.Open(path), fetch)) == expected
+    assert outcome(rules.settle(files.Open(path, writes=True), fetch)) == "EACCES"
+
+
+@pytest.mark.parametrize(
+    ("operation", "suggestion"),
+    [
+        ("Open('/p/a/report.csv', creates=True)", "expose-rw=./a/report.csv"),
+        ("Open('/p/a/myReport2.csv', creates=True)", "expose-rw=./a/myReport2.csv"),
+        ("Open('/p/a/report-2031-05-17.csv', creates=True)", "expose-rw=./a"),
+        ("Open('/p/report-2031-05-17.csv', creates=True)", "expose-rw=./report-2031-05-17.csv"),
+        ("Open('/p/a/sedqXb3Tz', creates=True, exclusive=True)", "expose-rw=./a"),
+        ("Open('/tmp/tmpq0x3b1tz', creates=True)", ""),
+        ("MakeDirectory('/p/toolz-1.0.0')", "expose-rw=./toolz-1.0.0"),
+        ("MakeSymlink('/p/a/link')", "expose-rw=./a"),
+        ("MakeSymlink('/tmp/link')", ""),
+    ],
+)
+def test_a_suggestion_names_a_path_that_lasts(operation, suggestion):
+    assert rules_of().settle(eval(operation, vars(files)), fetch_file_fact).denial.suggestion == suggestion
+
+
+@pytest.mark.parametrize(
+    ("rules", "names", "is_folded"),
+    [
+        ("expose-rw=/p/out/1", "1 .gitkeep", True),
+        ("expose-rw=/p/out/1", "1 other", False),
+        ("expose-ro=/p/out/1", "1", False),
+        (" ".join(f"expose-ro=/p/out/{n}" for n in range(4)), "1 other", True),
+        (" ".join(f"expose-ro=/p/out/{n}" for n in range(4)), "1 .env", False),
+        ("expose-rw=/p/1", "1", False),
+        ("expose-rw=/tmp/1", "1", False),
+    ],
+)
+def test_a_directory_is_suggested_where_learn_would_fold_its_files(rules, names, is_folded):
+    placed = rules_of(rules.replace(" ", "\n"))
+    assert bool(foldable_directories(placed.files, lambda _: names.split())) == is_folded

@@ -151,8 +151,10 @@ def test_the_first_refused_import_names_the_others(project, suggested):
             import decimal
         def never_called():
             import shutil
-        if __name__ == "__main__":
+        def main():
             import tools
+        if __name__ == "__main__":
+            main()
     """
     assert suggested(code, "", provider="landlock") == [
         ["python-import=csv, typing, os, tools"],
@@ -263,6 +265,18 @@ def test_a_shell_command_is_told_its_programs(project, suggested):
 def test_eval_is_told_the_eval_keys_and_not_to_run_unguarded(project, suggested):
     lines = [line for step in suggested("print(eval(\"'a' + 'b'\", {}, {}))") for line in step]
     assert lines and all(line.startswith("eval-") for line in lines) and project.output == "ab"
+
+
+@pytest.mark.parametrize(("tool", "call"), [("pdb", "sys.settrace"), ("cProfile", "sys.setprofile")])
+def test_the_script_of_a_debugger_or_profiler_is_the_program(project, tool, call):
+    code = (
+        "import json\nnumber = 2\nprint(json.dumps(number))\ntry:\n    eval('1')\nexcept OSError:\n    print('refused')"
+    )
+    policy = f"python-import=json\nexpose-ro=main.py\npython-api=ALLOW:{call}, ALLOW:sys.monitoring.use_tool_id"
+    project.prepare(code, policy + ", ALLOW:sys.monitoring.register_callback", provider="subprocess")
+    output = project.pinfold("run", "-m", tool, "main.py", input="next\nnext\np number * 2\ncontinue\nquit\n").output
+    assert "2\nrefused\n" in output
+    assert tool != "pdb" or "-> print(json.dumps(number))\n(Pdb) 4\n" in output
 
 
 # The network

@@ -287,3 +287,57 @@ def test_code_that_looks_before_it_opens_gets_the_explanation(run, any_provider,
     """
     result = run(code, EVERY_IMPORT + "expose-ro=data\n" + more, provider=any_provider)
     assert result.output.split() == ["ok", "True", "explained"] * 6 + ["True", "False", "False"]
+
+
+def test_a_rule_follows_a_link_that_the_host_changes(project, any_provider):
+    """This is how Kubernetes updates a Secret."""
+    for path in ("../mount/..1/token", "../mount/..2/token", "../mount/..2/other"):
+        project.write(path, path)
+    mount = project.root / "mount"
+    (mount / "..data").symlink_to("..1")
+    (mount / "token").symlink_to("..data/token")
+    code = f"""
+        import sys
+        for line in sys.stdin:
+            try:
+                print(open("{mount}/" + line.strip()).read(), flush=True)
+            except OSError:
+                print("refused", flush=True)
+    """
+    project.prepare(code, f"python-import=sys\nexpose-ro={mount}/token", provider=any_provider)
+    process = project.start([*project.command, "run", "main.py"])
+
+    def read(name):
+        print(name, file=process.stdin, flush=True)
+        return process.stdout.readline().strip()
+
+    assert [read("token"), read("..2/token")] == ["../mount/..1/token", "refused"]
+    (mount / "..next").symlink_to("..2")
+    (mount / "..next").rename(mount / "..data")
+    assert [read("token"), read("..2/other")] == ["../mount/..2/token", "refused"]
+
+
+def test_a_handled_signal_does_not_interrupt_a_supervised_call(run, provider):
+    code = """
+        import os, signal
+        ticks = []
+        signal.signal(signal.SIGALRM, lambda *_: ticks.append(1))
+        signal.setitimer(signal.ITIMER_REAL, 0.0003, 0.0003)
+        while len(ticks) < 1000:
+            os.mkdir("new"), os.chmod("new", 0o700), os.utime("new"), os.listdir("new"), os.stat("new")
+            os.rename("new", "old"), os.symlink("old", "link"), os.remove("link"), os.rmdir("old")
+        signal.setitimer(signal.ITIMER_REAL, 0)
+    """
+    policy = EVERY_IMPORT + "expose-rw=.\npython-api=ALLOW:signal.setitimer"
+    assert run(code, policy, provider=provider).output == ""
+    assert "InterruptedError" in run(code, policy, provider=provider, options=["--py-sandbox=false"]).stderr
+
+
+def test_renaming_a_directory_that_holds_a_hidden_name_has_one_answer(run, project, any_provider):
+    project.write("data/keys/a.pem")
+    result = run(
+        "import os\nos.rename('data/keys', 'data/open')",
+        EVERY_IMPORT + "expose-rw=data\nignore=*.pem",
+        provider=any_provider,
+    )
+    assert "cannot write 'data/keys': it holds a name that is hidden by 'ignore=*.pem'" in result.stderr

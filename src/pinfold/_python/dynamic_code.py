@@ -29,7 +29,7 @@ _FUTURE_ANNOTATIONS = 0x1000000
 # These run their caller's strings, so they count as the program.
 _RUNNERS = tuple(
     f"{os.path.dirname(os.__file__)}/{name}"
-    for name in """bdb.py cProfile.py cmd.py code.py codeop.py doctest.py pdb.py profile.py profiling/tracing/ timeit.py
+    for name in """bdb.py cProfile.py code.py codeop.py doctest.py pdb.py profile.py profiling/tracing/ timeit.py
     trace.py""".split()
 )
 # These keep the real builtins: they load files, or are the eval layer. Their tracebacks and speed stay as they were.
@@ -107,6 +107,7 @@ def install(session: "Session") -> None:
         return
     for name in _EXEMPT:
         wrapping.on_load(name, lambda module: vars(module).update(_REAL))
+    wrapping.on_load("pdb", _free_debugger)
     wrapping.on_load(builtins.__name__, patch)
     watch("exec", "exec", "")
     watch("code.__new__", "compile", "types.CodeType")
@@ -135,18 +136,28 @@ def _is_program(frame: "FrameType | None", name: str) -> bool:
 
 
 def _is_from_command_line(frame: "FrameType | None") -> bool:
-    """Whether a tool such as `-m pdb` runs the script that the user named, or a command that the user typed."""
-    if frame and frame.f_code.co_filename == "<string>" and frame.f_code.co_names == ("exec", "compile"):
-        frame = callers.outside_guards(frame.f_back)  # pdb wraps the script in this statement.
-    outermost = frame
-    while outermost and outermost.f_code.co_filename.startswith(_RUNNERS) and outermost.f_code.co_name != "<module>":
-        if callers.function_of(outermost) == "pdb.Pdb.interaction":
-            return sys.orig_argv[1:3] == ["-m", "pdb"] or "-mpdb" in sys.orig_argv
-        outermost = callers.outside_guards(outermost.f_back)
-    if outermost is frame or not (outermost and outermost.f_code.co_filename.startswith(_RUNNERS)):
-        return False
-    starters = outermost.f_back and outermost.f_back.f_back
-    return starters is not None and callers.function_of(starters) == "runpy._run_module_as_main"
+    """Whether a tool such as `-m cProfile` runs the script that the user named, which is the program and no string."""
+    while frame and (frame.f_code.co_filename.startswith(_RUNNERS) or callers.module_of(frame) == "runpy"):
+        if callers.function_of(frame) == "runpy._run_module_as_main":
+            return True
+        frame = callers.outside_guards(frame.f_back)
+    return False
+
+
+def _free_debugger(pdb: "ModuleType") -> None:
+    """Under `-m pdb` the script is the program, and the commands are the user's own, as at Python's prompt."""
+    if getattr(getattr(sys.modules.get("__main__"), "__spec__", None), "name", "") != "pdb" or "main" not in vars(pdb):
+        return
+    for module in (pdb, pdb.bdb):
+        vars(module).update(_REAL)
+
+    def compile_script(target: "Any") -> object:
+        with open(target.filename, "rb") as file:
+            return _REAL["compile"](file.read(), target.filename, "exec")
+
+    # pdb would wrap the source in a statement that calls `exec`, and then show our frames among the script's.
+    for name in {"ScriptTarget", "_ScriptTarget"} & vars(pdb).keys():
+        vars(pdb)[name].code = property(compile_script)
 
 
 def _run_in_frame(

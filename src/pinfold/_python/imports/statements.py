@@ -28,7 +28,7 @@ _parsed: "dict[tuple[str | bytes, str], list[Statement]]" = {}
 
 
 class Statement:
-    """`is_certain` is False inside a function, a condition or a handler, which may never run."""
+    """`is_certain` is False where it may never run: under a condition, in a handler, or in most functions."""
 
     def __init__(self, module: str, names: list[str], is_certain: bool) -> None:
         self.module = module
@@ -94,15 +94,23 @@ def _in_source(source: str | bytes, package: str) -> list[Statement]:
         if len(_parsed) >= _MAX_REMEMBERED:
             _parsed.clear()
         try:
-            found = list(_below(compile(source, "<imports>", "exec", _ONLY_AST), package, True))
+            found = list(_below(compile(source, "<imports>", "exec", _ONLY_AST), package, True, {}))
         except (SyntaxError, ValueError, RecursionError, MemoryError):
             found = []
         _parsed[source, package] = found
     return _parsed[source, package]
 
 
-def _below(node: "Any", package: str, is_certain: bool) -> "Iterator[Statement]":
+def _below(node: "Any", package: str, is_certain: bool, functions: "dict[str, Any]") -> "Iterator[Statement]":
+    """`functions` collects the definitions on the way, so that a plain call such as `main()` can be followed."""
     kind = type(node).__name__
+    if kind == "FunctionDef" and is_certain:
+        functions[node.name] = node
+    call = getattr(node, "value", None) if is_certain else None
+    while type(call).__name__ == "Call":  # Also `sys.exit(main())`.
+        for statement in getattr(functions.pop(getattr(call.func, "id", ""), None), "body", ()):
+            yield from _below(statement, package, True, functions)
+        call = call.args[0] if call.args else None
     if kind == "Import":
         yield from (Statement(alias.name, [], is_certain) for alias in node.names)
     elif kind == "ImportFrom":
@@ -117,4 +125,6 @@ def _below(node: "Any", package: str, is_certain: bool) -> "Iterator[Statement]"
         always_runs = kind in ("Module", "ClassDef", "With", "Try") or (is_main_block and not package)
         for branch in _BRANCHES:
             for child in getattr(node, branch, ()):
-                yield from _below(child, package, is_certain and always_runs and branch in ("body", "finalbody"))
+                yield from _below(
+                    child, package, is_certain and always_runs and branch in ("body", "finalbody"), functions
+                )
