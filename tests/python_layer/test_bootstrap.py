@@ -89,3 +89,11 @@ def test_a_program_that_runs_out_of_memory_ends(project):
     code = "import _testcapi\n_testcapi.set_nomemory(0, 40)\nraise ValueError([1] * 9)"
     result = project.pinfold("run", "--os-sandbox=subprocess", "--python-import=*", "--limit-time=20s", "-Ic", code)
     assert result.returncode not in (0, 124)
+
+
+def test_the_guards_load_without_cached_bytecode(run, project):
+    """Each attempt to cache one of their own modules is then a refusal, in the middle of another."""
+    code = "import helper\nprint(attempt(open, 'new', 'w'), attempt(__import__, 'json'))"
+    project.write("helper.py")
+    policy = f"python-import=helper\nenv=PYTHONPYCACHEPREFIX={project.root}/no-cache"
+    assert run(code, policy).output == "RulePermissionError RuleModuleNotFoundError"

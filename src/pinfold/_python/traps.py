@@ -102,6 +102,8 @@ def install(session: "Session") -> None:
         wrapping.retried.update(_SUPERVISED)
     file_traps = _FileTraps(session)
     environment.install(session)
+    for name in ("pwd", "grp") if session.kernel else ():
+        wrapping.on_load(name, lambda module: _share_own_account(module, session))
     imports.install(session)
     dynamic_code.install(session)
     hook.on("sys.excepthook", lambda arguments: _explain_uncaught(file_traps, arguments[2]))
@@ -114,6 +116,12 @@ def install(session: "Session") -> None:
     wrapping.on_load("_socket", _trap_sockets)
     for name in wrapping.retried:  # Last, for the functions that no other trap has wrapped.
         wrapping.on_load(name, wrapping.add_retries)
+
+
+def _share_own_account(module: "ModuleType", session: "Session") -> None:
+    from pinfold._python import accounts
+
+    accounts.patch(module, session)
 
 
 # Files

@@ -15,7 +15,7 @@ import os
 import sys
 
 from pinfold._facts.links import own_link
-from pinfold._policy.decisions import Deny
+from pinfold._policy.decisions import Deny, suggestions  # noqa: F401  # Loaded late, its own bytecode could be refused.
 from pinfold._policy.decisions import file_operations as operations
 from pinfold._python import callers, wrapping
 from pinfold._python.files.locating import ONLY_A_NAME, WRITING, decide, exists, is_open_for, locate, text_of
@@ -151,6 +151,8 @@ class FileGuard:
         if mode is None and flags & ONLY_A_NAME:
             self.require(operations.Stat(name.path), name)
             return
+        if name.path == "/dev/ptmx" or (name.path.startswith("/dev/pts/") and self.session.kernel):
+            return  # A new terminal needs no rule, and the supervisor knows which ones are the program's own.
         writes = known is self.writable
         operation = operations.Open(name.path, writes=writes, creates=creates, exclusive=bool(flags & os.O_EXCL))
         is_settled = self.require(operation, name) and self.learn(

@@ -1,0 +1,56 @@
+"""`pwd` and `grp`, where the kernel refuses their files: the user's own entries, and an explanation for the others."""
+
+import marshal
+
+from pinfold._errors import RulePermissionError
+from pinfold._facts.own_user import FILE
+from pinfold._policy.decisions import Deny
+from pinfold._policy.decisions.file_operations import Open
+from pinfold._python import wrapping
+from pinfold._python.files.locating import decide
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from types import ModuleType
+
+    from pinfold._python.wrapping import Function
+    from pinfold._session import Session
+
+# Of each module: its place in the launcher's file, the system's file, its type, and its functions.
+_DATABASES = {
+    "pwd": (0, "/etc/passwd", "struct_passwd", "getpwnam", "getpwuid", "getpwall"),
+    "grp": (1, "/etc/group", "struct_group", "getgrnam", "getgrgid", "getgrall"),
+}
+
+
+def patch(module: "ModuleType", session: "Session") -> None:
+    place, path, entry_type, by_name, by_number, all_entries = _DATABASES[module.__name__]
+    answer = decide(session.rules, Open(path))
+    denial = answer.denial if isinstance(answer, Deny) else None
+    if not denial and not session.policy.learning:
+        return
+    with open(session.directory + FILE, "rb") as file:
+        own = marshal.loads(file.read())[place]
+
+    def finder(field: int) -> "Function":
+        def find(original: "Function", *key: object, **named: object) -> object:
+            if own and key == (own[field],) and type(key[0]) is type(own[field]) and not named:
+                return getattr(module, entry_type)(own)
+            try:
+                return original(*key, **named)
+            except KeyError as error:
+                if denial:
+                    error.add_note(str(denial))
+                    vars(error)["denial"] = denial
+                raise
+
+        return find
+
+    def list_all(original: "Function") -> object:
+        if denial:  # libc would answer with an empty list.
+            raise RulePermissionError(denial)
+        return original()
+
+    wrapping.replace(module, by_name, wrapping.around, finder(0))
+    wrapping.replace(module, by_number, wrapping.around, finder(2))
+    wrapping.replace(module, all_entries, wrapping.around, list_all)
