@@ -20,7 +20,7 @@ FILTERED = {
     "os": """access chdir chflags chmod chown fchdir fchmod fchown fwalk getenv getenvb getxattr lchflags lchmod lchown
         link listdir listxattr lstat makedirs mkdir mkfifo mknod open pathconf putenv readlink remove removedirs
         removexattr rename renames replace rmdir scandir setxattr stat statvfs symlink truncate unlink unsetenv utime
-        walk _clearenv""",
+        walk _clearenv statx""",
     "_socket": "getaddrinfo gethostbyaddr gethostbyname gethostbyname_ex getnameinfo",
     "_imp": "create_builtin",
     "sys": "get_lazy_imports_filter set_lazy_imports_filter",

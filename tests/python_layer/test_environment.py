@@ -22,7 +22,9 @@ def test_no_alias_has_the_secret_or_our_own_variables(run):
 
 def test_only_the_programs_own_reads_are_reported(denials):
     code = "import os, shutil\nshutil.get_terminal_size()\nos.getenv('TOKEN')\nos.getenv('UNSET')"
-    assert denials(code, "python-import=os, shutil\nenv=UNSET=${UNSET}") == [("env", "TOKEN")]
+    assert denials(code, "python-import=os, shutil\nenv=UNSET=${UNSET}", env={"TOKEN": "stand-in"}) == [
+        ("env", "TOKEN")
+    ]
 
 
 def test_only_variables_that_are_set_and_read_by_name_are_learned(project):

@@ -159,3 +159,8 @@ def test_a_lazy_import_is_judged_at_its_statement(run, project):
         print("colorsys" in sys.modules, sys.get_lazy_imports_filter(), colorsys.__name__)
     """
     assert run(code, "python-import=sys, colorsys").output == "False None colorsys"
+
+
+def test_a_missing_module_can_be_formatted(run):
+    code = "import traceback\ntry:\n    import absent\nexcept ImportError:\n    print(traceback.format_exc())"
+    assert "No module named 'absent'" in run(code, "python-import=absent, traceback").output

@@ -82,7 +82,7 @@ def patch(module: "ModuleType", guard: "FileGuard") -> None:
         return ScandirIterator(entries, hides) if hides else entries
 
     wrapping.replace(module, "readlink", wrapping.checked, check_link)
-    for name in ("statvfs", "pathconf", "getxattr", "listxattr"):
+    for name in ("statx", "statvfs", "pathconf", "getxattr", "listxattr"):
         wrapping.replace(module, name, wrapping.checked, check)
     for body in (access, listdir, scandir):
         wrapping.replace(module, body.__name__, wrapping.around, body)

@@ -90,6 +90,11 @@ def is_housekeeping(frame: "FrameType | None", path: str) -> bool:
     """Python's own search for modules, bytecode caches and the source of "<stdin>": none of it is the program's."""
     if path.endswith(">") and os.path.basename(path).startswith("<"):
         return True
+    outer = frame
+    while outer and callers.package_of(outer) in ("importlib", "pathlib"):
+        outer = outer.f_back
+    if outer and callers.function_of(outer) == "traceback._find_incompatible_extension_module":
+        return True
     if is_bytecode_cache(path):
         while frame and callers.package_of(frame) == "os":
             frame = frame.f_back

@@ -44,9 +44,20 @@ def install(session: "Session") -> None:
             wrapping.on_load(name, guard.patch_importlib)
         if hasattr(sys, "set_lazy_imports_filter"):
             guard.filter_lazy_imports(sys)
+    if sys.version_info >= (3, 15):
+        hint = "_find_incompatible_extension_module"
+        wrapping.on_load("traceback", lambda module: wrapping.replace(module, hint, wrapping.around, _if_listable))
     if not policy.learning:
         for name in ("_frozen_importlib", "importlib._bootstrap"):
             wrapping.on_load(name, lambda module: wrapping.replace(module, "_find_spec", _wrap_search, session))
+
+
+def _if_listable(original: "Function", module: str) -> object:
+    """`traceback` lists all of `sys.path` for a hint about a missing module, and would fail at a refusal."""
+    try:
+        return original(module)
+    except OSError:
+        return None
 
 
 def _wrap_search(original: "Function", session: "Session") -> "Function":

@@ -106,7 +106,7 @@ def _below(node: "Any", package: str, is_certain: bool, functions: "dict[str, An
     kind = type(node).__name__
     if kind == "FunctionDef" and is_certain:
         functions[node.name] = node
-    call = getattr(node, "value", None) if is_certain else None
+    call: Any = getattr(node, "value", None) if is_certain else None
     while type(call).__name__ == "Call":  # Also `sys.exit(main())`.
         for statement in getattr(functions.pop(getattr(call.func, "id", ""), None), "body", ()):
             yield from _below(statement, package, True, functions)
