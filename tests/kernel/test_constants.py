@@ -171,15 +171,15 @@ def test_the_flags_that_the_filter_takes_from_python():
 
 
 def test_what_the_c_library_defines():
-    message = sending._MESSAGE.pack(1, 2, 3, 4, 5, 6)
+    message = sending.MESSAGE.pack(1, 2, 3, 4, 5, 6)
     claims = [
         *_named(LIBC_CONSTANTS),
         *_layout(
             "msghdr", message, msg_name=1, msg_namelen=2, msg_iov=3, msg_iovlen=4, msg_control=5, msg_controllen=6
         ),
-        *_layout("iovec", sending._BUFFER.pack(1, 2), iov_base=1, iov_len=2),
+        *_layout("iovec", sending.BUFFER.pack(1, 2), iov_base=1, iov_len=2),
         *_layout("cmsghdr", sending._CONTROL.pack(1, 2, 3), cmsg_len=1, cmsg_level=2, cmsg_type=3),
-        ("offsetof(struct mmsghdr, msg_len)", sending._MESSAGE.size),
+        ("offsetof(struct mmsghdr, msg_len)", sending.MESSAGE.size),
     ]
     assert _compile(LIBC_HEADERS, claims) == []
 

@@ -195,7 +195,7 @@ def test_other_protocols_and_fast_open(box, granted, forbidden):
     target = f"('127.0.0.1', {port})"
     box.check(
         f"net=ALLOW|tcp|127.0.0.1|{granted.tcp()}|OUT",
-        refused=["socket.socket(socket.AF_NETLINK, socket.SOCK_RAW)"],
+        refused=["socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, 15)"],  # NETLINK_KOBJECT_UEVENT
         unproven=[
             f"socket.socket(socket.AF_INET, socket.SOCK_STREAM, {IPPROTO_MPTCP}).connect({target})",
             f"tcp().sendto(b'x', socket.MSG_FASTOPEN, {target})",

@@ -1,6 +1,7 @@
 """`net=` rules by address, against sockets that the test holds on loopback."""
 
 import socket
+import sys
 
 import pytest
 
@@ -314,3 +315,29 @@ def test_a_blocking_sendmsg_sends_everything(one_box):
         print(sender.sendmsg([bytes(3 * 2**20)]))
     """
     assert one_box.run(code, "net=ALLOW|udp|127.0.0.1|0|IN").output == one_box.python("../main.py").output
+
+
+@pytest.mark.parametrize("lookup", ["sock_diag", "/proc"])
+def test_own_listeners_are_found_without_proc_net_or_without_sock_diag(one_box, loopback_only, lookup):
+    box = one_box
+    if lookup == "/proc":
+        start = """
+            import sys
+            from pinfold._cli import main
+            from pinfold._os.supervisor.network import netlink
+            netlink._SOCK_DIAG = 31  # No kernel has this one.
+            sys.exit(main())
+        """
+        box.command = [sys.executable, box.write("../start.py", start)]
+    else:
+        hide = 'mount -t proc -o subset=pid proc /proc && ! test -e /proc/net && exec "$@"'
+        namespaces = ["unshare", "--user", "--map-root-user", "--mount", "--pid", "--fork"]
+        box.wrap = lambda command: loopback_only([*namespaces, "sh", "-c", hide, "sh", *command])
+    box.check(
+        "net=ALLOW|*|127.0.0.1|0|IN\nnet=ALLOW|tcp|::1|0|IN",
+        allowed=[
+            "s = listen('127.0.0.1', 0); connect(*s.getsockname())",
+            "s = listen('::1', 0); connect(*s.getsockname()[:2])",
+            "s = udp(); s.bind(('127.0.0.1', 0)); udp().sendto(b'x', s.getsockname()); s.recv(1)",
+        ],
+    )

@@ -31,13 +31,13 @@ accept accept4 access alarm arch_prctl brk capget capset chdir clock_getres cloc
 close_range copy_file_range dup dup2 dup3 epoll_create epoll_create1 epoll_ctl epoll_pwait epoll_pwait2 epoll_wait
 eventfd eventfd2 exit exit_group faccessat faccessat2 fadvise64 fallocate fchdir fdatasync fgetxattr flistxattr flock
 fork fstat fstatfs fsync ftruncate futex futex_waitv get_mempolicy getcpu getcwd getdents getdents64 getegid geteuid
-getgid getgroups getitimer getpeername getpgid getpgrp getpid getppid getpriority getrandom getresgid getresuid
-getrlimit getrusage getsid getsockname getsockopt gettid gettimeofday getuid getxattr inotify_add_watch inotify_init
+getgid getgroups getitimer getpgid getpgrp getpid getppid getpriority getrandom getresgid getresuid
+getrlimit getrusage getsid getsockopt gettid gettimeofday getuid getxattr inotify_add_watch inotify_init
 inotify_init1 inotify_rm_watch ioprio_get landlock_add_rule landlock_create_ruleset landlock_restrict_self lgetxattr
 listxattr llistxattr lseek lstat madvise mbind membarrier memfd_create mincore mlock mlock2 mlockall mmap mprotect
 mremap msync munlock munlockall munmap nanosleep newfstatat pause pidfd_open pidfd_send_signal pipe pipe2 pkey_alloc
 pkey_free pkey_mprotect poll ppoll prctl pread64 preadv preadv2 pselect6 pwrite64 pwritev pwritev2 read readahead
-readlink readlinkat readv recvfrom recvmmsg recvmsg restart_syscall rseq rt_sigaction rt_sigpending rt_sigprocmask
+readlink readlinkat readv recvmmsg restart_syscall rseq rt_sigaction rt_sigpending rt_sigprocmask
 rt_sigreturn rt_sigsuspend rt_sigtimedwait sched_get_priority_max sched_get_priority_min sched_getaffinity
 sched_getattr sched_getparam sched_getscheduler sched_rr_get_interval sched_yield select sendfile set_mempolicy
 set_robust_list set_tid_address setfsgid setfsuid setgid setgroups setitimer setpgid setregid setresgid setresuid
@@ -60,8 +60,10 @@ METADATA_CALLS = tuple(
     removexattr setxattr truncate utime utimensat utimes""".split()
 )
 STAT_CALLS = ("access", "chdir", "faccessat", "faccessat2", "lstat", "newfstatat", "stat", "statx")
-SOCKET_CALLS = ("socket", "bind", "listen", "connect", "sendto", "sendmsg", "sendmmsg")
-COUNTED_CALLS = ("clone", "fork", "vfork", "mmap", "memfd_create", "exit_group", "fallocate", "ftruncate", "setsockopt")
+SOCKET_CALLS = tuple(
+    "bind connect getpeername getsockname listen recvfrom recvmsg sendmmsg sendmsg sendto setsockopt socket".split()
+)
+COUNTED_CALLS = ("clone", "fork", "vfork", "mmap", "memfd_create", "exit_group", "fallocate", "ftruncate")
 _SIGNAL_CALLS = ("kill", "rt_sigqueueinfo", "rt_tgsigqueueinfo", "tgkill", "tkill")
 # The argument that names the process to tune.
 TUNING_CALLS = {
@@ -104,8 +106,9 @@ _AT_REMOVEDIR, _AT_EMPTY_PATH = 0x200, 0x1000
 _RENAME_WHITEOUT = 4
 _CLONE_FILES, _CLONE_THREAD = 0x400, 0x10000
 _F_SETFL, _F_SETOWN, _F_SETOWN_EX, _F_SETLEASE, _F_SETDELEG = 4, 8, 15, 1024, 1040
-_AF_UNIX, _AF_INET, _AF_INET6 = 1, 2, 10
-_STREAM, _DATAGRAM, _SEQUENCED, _TYPE_BITS = 1, 2, 5, 0xF
+_AF_UNIX, _AF_INET, _AF_INET6, _AF_NETLINK = 1, 2, 10, 16
+_NETLINK_ROUTE, _SOL_IP, _SOL_IPV6 = 0, 0, 41
+_STREAM, _DATAGRAM, _RAW, _SEQUENCED, _TYPE_BITS = 1, 2, 3, 5, 0xF
 _F_SETPIPE_SZ, _SOL_SOCKET, _SO_SNDBUF = 1031, 1, 7
 _TCP, _UDP = 6, 17
 _MSG_FASTOPEN = 0x20000000
@@ -186,28 +189,41 @@ def _network(plan: "Plan") -> dict[str, Verdict]:
     local = ALLOW if plan.can_borrow else NOTIFY
     internet = ALLOW if plan.can_borrow and not plan.hides_network else NOTIFY
     # A datagram socket can name a new destination in every send, so it exists only where sends are trapped.
+    # Elsewhere the supervisor hands out a stand-in for UDP, as it always does for netlink: see `stand_ins`.
+    udp = internet if plan.datagrams else NOTIFY
     local_kinds = [_STREAM, _SEQUENCED, *([_DATAGRAM] if plan.datagrams else [])]
-    protocols = [(_STREAM, 0), (_STREAM, _TCP), *([(_DATAGRAM, 0), (_DATAGRAM, _UDP)] if plan.datagrams else [])]
     creation: Clauses = [(local, [equals(0, _AF_UNIX), kind(each)]) for each in local_kinds]
     for family in (_AF_INET, _AF_INET6):
-        creation += [(internet, [equals(0, family), kind(each), equals(2, protocol)]) for each, protocol in protocols]
+        creation += [(internet, [equals(0, family), kind(_STREAM), equals(2, each)]) for each in (0, _TCP)]
+        creation += [(udp, [equals(0, family), kind(_DATAGRAM), equals(2, each)]) for each in (0, _UDP)]
+    creation += [
+        (NOTIFY, [equals(0, _AF_NETLINK), kind(each), equals(2, _NETLINK_ROUTE)]) for each in (_DATAGRAM, _RAW)
+    ]
     pairs = local_kinds if plan.can_borrow else [_STREAM, _SEQUENCED]
     no_fast_open = refuse(errno.EOPNOTSUPP)  # It connects as it sends.
     refused_options = [*_ROUTING_OPTIONS.values(), *([] if plan.allows_udp else _MULTICAST_OPTIONS)]
-    addressed = NOTIFY if plan.datagrams else ALLOW
+    may_be_stand_in = equals(0, plan.stand_in_bits, plan.stand_in_bits)
+    imitated: Clauses = [(NOTIFY, [may_be_stand_in]), (ALLOW, [])]
+    addressed: Clauses = [(NOTIFY, [])] if plan.datagrams else imitated
     return {
         "socket": [*creation, (_EACCES, [])],
         "socketpair": [*[(ALLOW, [equals(0, _AF_UNIX), kind(each)]) for each in pairs], (_EACCES, [])],
         "sendto": [
             (no_fast_open, [has_any(3, _MSG_FASTOPEN)]),
             (NOTIFY if plan.learning else ALLOW, is_null(4)),
-            (addressed, []),
+            *addressed,
         ],
-        "sendmsg": [(no_fast_open, [has_any(2, _MSG_FASTOPEN)]), (addressed, [])],
-        "sendmmsg": [(no_fast_open, [has_any(3, _MSG_FASTOPEN)]), (addressed, [])],
+        "sendmsg": [(no_fast_open, [has_any(2, _MSG_FASTOPEN)]), *addressed],
+        "sendmmsg": [(no_fast_open, [has_any(3, _MSG_FASTOPEN)]), *addressed],
+        # An answer of the supervisor's must seem to come from the name server.
+        "recvfrom": [(ALLOW, is_null(4)), *addressed],
+        "recvmsg": addressed,
+        "getsockname": imitated,
+        "getpeername": imitated,
         "setsockopt": [
             *[(_EPERM, [equals(1, level), equals(2, option)]) for level, option in refused_options],
             (NOTIFY if "limit-memory" in plan.limits else ALLOW, [equals(1, _SOL_SOCKET), equals(2, _SO_SNDBUF)]),
+            *[(NOTIFY, [may_be_stand_in, equals(1, level)]) for level in (_SOL_IP, _SOL_IPV6)],
             (ALLOW, []),
         ],
     }

@@ -65,6 +65,10 @@ class Plan:
         self.hides_network = self.namespaced and not (uses_network and is_backed)
         self.allows_udp = self.learning or policy.allows_udp
         self.datagrams = self.allows_udp or host.has_other_datagrams
+        self.hides_interfaces = mounts is not None and not (mounts.shows_nearby or uses_network or self.learning)
+        # A descriptor with these bits set may be a stand-in for a UDP or netlink socket: 960 to 1023 of each 1024.
+        block = 1 << int(min(max(self.limits.get("limit-open-files", 1024), 64), 1024)).bit_length() - 1
+        self.stand_in_bits = block - block // 16
 
         # Landlock's rule on /proc/self covers the first process only. The others get theirs from the supervisor, or
         # from a /proc that shows nothing but the sandbox's own processes and what is granted.
@@ -82,6 +86,8 @@ class Plan:
         self._has_partly_writable = False
         for grant in files.grants:
             self._place(grant, files)
+        if policy.network.names_other_hosts:
+            self.held_by_inode += [grant for grant in files.grants if grant.path in host.name_files]
         for path in host.executables:
             self._add(path, landlock.READ_FILE | landlock.EXECUTE)
         if self.learning:

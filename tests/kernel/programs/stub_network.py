@@ -1,6 +1,7 @@
 """`stub_network.py LOG ZONE COMMAND` runs COMMAND beside a name server and a server on port 7000 of every address.
 
 The server answers with the address that was reached. A client may send it "NAME ADDRESS" to change the zone.
+The name server is at 127.0.0.53 and 127.0.0.54. A key NAME@SERVER in the zone holds for one of them.
 LOG gets every name that was asked for and every address that was reached.
 """
 
@@ -15,7 +16,7 @@ A, AAAA = 1, 28
 log, zone = open(sys.argv[1], "w", buffering=1), json.loads(sys.argv[2])
 
 
-def answer(query):
+def answer(query, sock):
     labels, end = [], 12
     while length := query[end]:
         labels.append(query[end + 1 : end + 1 + length].decode("latin-1").lower())
@@ -24,6 +25,8 @@ def answer(query):
     log.write(f"{name}\n")
     if name == "silent.test":
         return b""
+    if (local := f"{name}@{sock.getsockname()[0]}") in zone:
+        name = local
     records = []
     for address in zone.get(name, []):
         if kind == (AAAA if ":" in address else A):
@@ -36,13 +39,13 @@ def answer(query):
 def serve_datagrams(server):
     while True:
         query, client = server.recvfrom(4096)
-        if reply := answer(query):
+        if reply := answer(query, server):
             server.sendto(reply, client)
 
 
 def resolve_over_tcp(client):
     while size := client.recv(2, socket.MSG_WAITALL):
-        if reply := answer(client.recv(int.from_bytes(size), socket.MSG_WAITALL)):
+        if reply := answer(client.recv(int.from_bytes(size), socket.MSG_WAITALL), client):
             client.sendall(len(reply).to_bytes(2) + reply)
 
 
@@ -65,9 +68,10 @@ def background(function, *arguments):
 
 
 assert [name for _, name in socket.if_nameindex() if name.startswith(("eth", "en", "wl"))] == [], "not isolated"
-datagrams = socket.socket(type=socket.SOCK_DGRAM)
-datagrams.bind(("127.0.0.53", 53))
-background(serve_datagrams, datagrams)
-background(serve_streams, socket.create_server(("127.0.0.53", 53)), resolve_over_tcp)
+for host in ("127.0.0.53", "127.0.0.54"):
+    datagrams = socket.socket(type=socket.SOCK_DGRAM)
+    datagrams.bind((host, 53))
+    background(serve_datagrams, datagrams)
+    background(serve_streams, socket.create_server((host, 53)), resolve_over_tcp)
 background(serve_streams, socket.create_server(("::", 7000), family=socket.AF_INET6, dualstack_ipv6=True), greet)
 sys.exit(subprocess.call(sys.argv[3:]))

@@ -2,8 +2,6 @@
 
 import os
 
-_TCP_LISTEN = b"0A"
-
 
 def read(path: str) -> bytes:
     try:
@@ -66,25 +64,3 @@ def descriptor_name(pid: int, number: int | str) -> str:
         return os.readlink(f"/proc/{pid}/fd/{number}")
     except OSError:
         return ""
-
-
-def has_signal_waiting(thread: int) -> bool:
-    text = read(f"/proc/{thread}/status")
-    pending = field(text, "SigPnd", 16)
-    # The kernel offers a signal for the whole process to its first thread.
-    if field(text, "Tgid") == thread:
-        pending |= field(text, "ShdPnd", 16)
-    return bool(pending & ~field(text, "SigBlk", 16))
-
-
-def sockets_serving(protocol: str, port: int) -> set[str]:
-    """The listening TCP sockets, or the bound UDP sockets, on a port; named as a descriptor's link names them."""
-    ending = b":%04X" % port
-    rows = [
-        line.split()
-        for version in ("", "6")
-        for line in read(f"/proc/net/{protocol}{version}").splitlines()
-        if ending in line
-    ]
-    serving = [row for row in rows if row[1].endswith(ending) and (protocol == "udp" or row[3] == _TCP_LISTEN)]
-    return {f"socket:[{int(row[9])}]" for row in serving}

@@ -36,6 +36,8 @@ class HostFacts:
         forbidden_calls: "Sequence[str]" = (),
         ptrace_scope: int = 0,
         has_terminals: bool = False,
+        name_files: "Sequence[str]" = (),
+        name_servers: "Sequence[str]" = (),
     ) -> None:
         self.abi = abi  # Landlock's.
         self.can_borrow = can_borrow  # pidfd_getfd works.
@@ -49,6 +51,8 @@ class HostFacts:
         self.forbidden_calls = forbidden_calls  # Of those that namespaces need, by a seccomp filter around us.
         self.ptrace_scope = ptrace_scope  # Yama's.
         self.has_terminals = has_terminals  # /dev/pts exists.
+        self.name_files = name_files  # Where /etc/hosts and /etc/resolv.conf lead. Hosts replace both by a rename.
+        self.name_servers = name_servers
 
 
 def gather(policy: "Policy", files: FileRules, job: "PreparedJob") -> HostFacts:
@@ -58,6 +62,13 @@ def gather(policy: "Policy", files: FileRules, job: "PreparedJob") -> HostFacts:
     varying = [
         grant for grant in files.grants if grant.rule or grant.access in ("write", "exec") or grant.kind == "missing"
     ]
+    name_files: list[str] = []
+    servers: list[str] = []
+    if policy.rules_for("net") or policy.learning:
+        from pinfold._facts.name_files import name_servers
+
+        name_files, servers = [os.path.realpath("/etc/hosts"), os.path.realpath("/etc/resolv.conf")], [*name_servers()]
+        varying += [grant for grant in files.grants if grant.path in name_files]
     return HostFacts(
         abi=abi,
         can_borrow=can_borrow_descriptors(),
@@ -72,6 +83,8 @@ def gather(policy: "Policy", files: FileRules, job: "PreparedJob") -> HostFacts:
         forbidden_calls=[name for name in forbidden_calls() if name in FOR_NAMESPACES],
         ptrace_scope=ptrace_scope(),
         has_terminals=os.path.isdir("/dev/pts"),
+        name_files=name_files,
+        name_servers=servers,
     )
 
 

@@ -96,4 +96,4 @@ class Dispatcher:
             return filter.PROCESS_CALLS, Processes(judge, paths, tree, plan.runs_programs).handle
         from pinfold._os.supervisor.network.socket_calls import SocketCalls
 
-        return filter.SOCKET_CALLS, SocketCalls(judge, paths, plan, loop, tree).handle
+        return filter.SOCKET_CALLS, SocketCalls(judge, paths, plan, loop, tree, limits).handle

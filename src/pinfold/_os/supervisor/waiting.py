@@ -1,8 +1,15 @@
-"""Calls that must wait, such as a slow `connect`, without making any other call wait."""
+"""Calls that must wait, such as a slow `connect`, without making any other call wait.
+
+A waiting call is tried again when its descriptor is ready. But the kernel has no event for two things: room in a Unix
+server's backlog or a reader at a FIFO, and a signal for the caller, which it holds back while we have the call. So
+the waiting calls also take turns to be looked at, on one timer that slows down while nothing changes. However many
+calls wait, that costs a few looks each second, and nothing once none does.
+"""
 
 import _signal
 import errno
 import select
+import time
 
 from pinfold._os.linux import procfs
 from pinfold._os.linux.notify import TrappedCall, attempt, fail
@@ -13,8 +20,11 @@ if TYPE_CHECKING:
 
     from pinfold._os.supervisor.loop import Loop
 
-_FIRST_PAUSE, _LONGEST_PAUSE = 0.002, 0.05
+_FIRST_PAUSE, _LONGEST_PAUSE, _SLOWING = 0.002, 0.2, 1.25
 _PATIENCE = 0.002
+_LONGEST_TIMER = 60  # A timer outlives its call. The turns notice a later deadline.
+# The kernel turns this into EINTR, or makes the call again if the signal's handler has SA_RESTART.
+_ERESTARTSYS = 512
 
 
 class InterruptIfBlocked:
@@ -34,50 +44,127 @@ def keep_trying(
     try_once: "Callable[[], bool]",
     clean_up: "Callable[[], None]",
     ready: tuple[int, int] | None = None,
+    deadline: float | None = None,
 ) -> None:
-    """Until `try_once` has answered the call or raises. `ready` is a descriptor, and the poll events to wake for."""
-    is_waiting = True
-    pause = _FIRST_PAUSE
+    """Until `try_once` has answered the call or raises.
 
-    def step(call: TrappedCall) -> None:
-        nonlocal is_waiting
-        is_waiting = False
-        try:
-            call.confirm()
-            if not try_once():
-                # The kernel holds the caller's signals back while we have its call.
-                if procfs.has_signal_waiting(call.thread):
-                    raise fail(errno.EINTR)
-                is_waiting = True
-        finally:
-            if not is_waiting:
-                if ready:
-                    loop.forget(ready[0])
-                with InterruptIfBlocked():  # Ours may be the last descriptor of a socket that lingers.
-                    clean_up()
-
-    def on_ready(events: int) -> None:
-        attempt(call, step)
-        if is_waiting and ready and is_ready(*ready):
-            loop.forget(ready[0])  # It is ready and the try has not ended, so the timer takes the next turn.
-
-    def on_timer() -> None:
-        nonlocal pause
-        if is_waiting:
-            attempt(call, step)
-            if is_waiting and ready:
-                loop.watch(ready[0], on_ready, ready[1])
-            pause = _FIRST_PAUSE if is_waiting and ready and is_ready(*ready) else min(2 * pause, _LONGEST_PAUSE)
-            loop.later(pause, on_timer)
-
-    attempt(call, step)
-    if is_waiting:
-        if ready:
-            loop.watch(ready[0], on_ready, ready[1])
-        loop.later(pause, on_timer)
+    `ready` is a descriptor, and the poll events to wake for. There is also a try at `deadline`, on the monotonic clock.
+    """
+    wait = _Wait(loop, call, try_once, clean_up, ready, deadline)
+    wait.look()
+    if not wait.has_ended:
+        _turns.add(loop, wait)
+        if deadline is not None and (left := deadline - time.monotonic()) < _LONGEST_TIMER:
+            loop.later(left, wait.look)
 
 
 def is_ready(descriptor: int, events: int) -> bool:
     poll = select.poll()
     poll.register(descriptor, events)
     return bool(poll.poll(0))
+
+
+def is_signalled(thread: int) -> bool:
+    """Whether a signal has woken a thread whose call we have. It then sleeps on in state D, for fatal signals only."""
+    text = procfs.read(f"/proc/{thread}/status")
+    pending = procfs.field(text, "SigPnd", 16) | procfs.field(text, "ShdPnd", 16)
+    return b"\nState:\tD" in text and bool(pending & ~procfs.field(text, "SigBlk", 16))
+
+
+class _Wait:
+    def __init__(
+        self,
+        loop: "Loop",
+        call: TrappedCall,
+        try_once: "Callable[[], bool]",
+        clean_up: "Callable[[], None]",
+        ready: tuple[int, int] | None,
+        deadline: float | None,
+    ) -> None:
+        self.call = call
+        self._loop = loop
+        self._try_once = try_once
+        self._clean_up = clean_up
+        self.ready = ready
+        self._deadline = deadline
+        self.has_ended = False
+        self._has_timer = False
+
+    def look(self) -> None:
+        if not self.has_ended:
+            attempt(self.call, self._step)
+
+    def _step(self, call: TrappedCall) -> None:
+        self.has_ended = True
+        if self.ready:
+            self._loop.forget(self.ready[0])
+        try:
+            call.confirm()
+            if not self._try_once():
+                if is_signalled(call.thread):
+                    raise fail(_ERESTARTSYS if self._deadline is None else errno.EINTR)
+                self._await_next_try()
+                self.has_ended = False
+        finally:
+            if self.has_ended:
+                _turns.remove(self)
+                with InterruptIfBlocked():  # Ours may be the last descriptor of a socket that lingers.
+                    self._clean_up()
+
+    def _await_next_try(self) -> None:
+        def on_timer() -> None:
+            self._has_timer = False
+            self.look()
+
+        if self.ready and not is_ready(*self.ready):
+            self._loop.watch(self.ready[0], lambda events: self.look(), self.ready[1])
+        elif self.ready and not self._has_timer:  # It is ready and the call goes on, so a watch would spin.
+            self._has_timer = True
+            self._loop.later(_FIRST_PAUSE, on_timer)
+
+
+class _Turns:
+    def __init__(self) -> None:
+        # Two kinds do not queue behind the rest: a process's first thread, which gets the process's signals, and a call
+        # that has no descriptor to wake for.
+        self._queues: dict[tuple[bool, bool], dict[_Wait, None]] = {}
+        self._newest: _Wait | None = None
+        self._pause = _FIRST_PAUSE
+        self._timer: object = None
+
+    def add(self, loop: "Loop", wait: _Wait) -> None:
+        thread = wait.call.thread
+        is_first = b"\nTgid:\t%d\n" % thread in procfs.read(f"/proc/{thread}/status")
+        self._queues.setdefault((is_first, wait.ready is None), {})[wait] = None
+        self._newest = wait
+        if self._timer is None or self._pause > _FIRST_PAUSE:
+            self._take_in(loop, _FIRST_PAUSE)
+
+    def remove(self, wait: _Wait) -> None:
+        for queue in self._queues.values():
+            queue.pop(wait, None)
+
+    def _take_in(self, loop: "Loop", pause: float) -> None:
+        def take() -> None:
+            if self._timer is take:
+                self._timer = None
+                has_changed = self._take()
+                if any(self._queues.values()):
+                    self._take_in(loop, _FIRST_PAUSE if has_changed else min(pause * _SLOWING, _LONGEST_PAUSE))
+
+        self._pause, self._timer = pause, take
+        loop.later(pause, take)
+
+    def _take(self) -> bool:
+        """Returns whether a call has ended. What ended it may well end the next one too."""
+        due = [self._newest] if self._newest and not self._newest.has_ended else []
+        for queue in self._queues.values():
+            if wait := next(iter(queue), None):
+                queue[wait] = queue.pop(wait)
+                due.append(wait)
+        for wait in dict.fromkeys(due):
+            wait.look()
+        return any(wait.has_ended for wait in due)
+
+
+_turns = _Turns()  # A supervisor is a process with one loop.

@@ -23,6 +23,9 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Iterable
 
+# Whoever can ask a name server can send data to the owner of any name: by plain DNS, over TLS, by mDNS or by LLMNR.
+NAME_SERVER_PORTS = (53, 853, 5353, 5355)
+
 
 class NetRule:
     __slots__ = ("allows", "directions", "host", "name", "ports", "protocols", "ranges", "rule")
@@ -44,6 +47,11 @@ class NetRule:
 
     def applies(self, direction: str, protocol: str, port: int) -> bool:
         return direction in self.directions and protocol in self.protocols and contains(self.ports, port)
+
+    @property
+    def reaches_name_servers(self) -> bool:
+        """Whether it singles out such a port, as against a range that happens to hold one."""
+        return "OUT" in self.directions and any((port, port) in self.ports for port in NAME_SERVER_PORTS)
 
     @property
     def spans_public_network(self) -> bool:
@@ -72,6 +80,15 @@ class NetworkRules:
                 self._groups.append(rule)
         self._world = [rule for rule in self.rules if "OUT" in rule.directions and rule.spans_public_network]
         self._exact_names = [rule for rule in self.rules if rule.name and not rule.name.startswith("*.")]
+
+    @property
+    def opens_every_name(self) -> bool:
+        return any(rule.allows for rule in self._world) and self.deny_lookup("any.invalid") is None
+
+    @property
+    def names_other_hosts(self) -> bool:
+        """Whether the program may look up any name but localhost."""
+        return any(rule.allows and (rule.name not in ("", "localhost") or rule in self._world) for rule in self.rules)
 
     def with_address(self, number: int) -> list[NetRule]:
         found = [rule for rule in self._groups if contains(rule.ranges, number)]

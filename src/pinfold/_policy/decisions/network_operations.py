@@ -8,10 +8,27 @@ import errno
 
 from pinfold._errors import Denial
 from pinfold._policy import addresses
+from pinfold._policy.capabilities import capabilities_of
 from pinfold._policy.decisions import ALLOW, Allow, Deny, Fact, Facts, Rules
+from pinfold._policy.decisions.network import NAME_SERVER_PORTS
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Sequence
 
 DNS_PORT = 53
 _WILDCARDS = ("0.0.0.0", "::")
+# Resolvers sort the answers of a lookup by connecting a UDP socket to each, and do without. glibc and c-ares use the
+# port that the program asked for, if any; Go and musl have ports of their own.
+_SORTING_PORTS = (0, 9, 65535)
+
+
+class ToNameServer(Allow):
+    """The supervisor answers in the place of the host's name server, and only for names that may be looked up."""
+
+
+class ToGateway(Allow):
+    """The connection goes to the HTTP gateway. `names` include those that have stood for the address before."""
 
 
 class NamesOf(Fact):
@@ -110,39 +127,80 @@ class Connect(_OnAddress):
         self.sends = sends
 
     def judge(self, rules: Rules, facts: Facts) -> Allow | Deny:
+        is_name_server = self.port == DNS_PORT and self.address in facts[NameServers()]
+        if is_name_server and capabilities_of(rules.policy).has_kernel:
+            if self.protocol == "tcp" or not self._opens_name_server(rules):
+                return ToNameServer(is_own=True)
         denial, names = self._by_known_names(rules, facts, "OUT")
         # A DENY rule holds against the sandbox's own listeners too. A learner must not write a rule for them.
         if (not denial.rule if denial else rules.policy.learning) and self._is_own(facts):
             return Allow(is_own=True)
         if denial and denial.suggestion:
             denial, names = self._by_fresh_names(rules, facts, "OUT")
-        denial = denial or self._deny_name_server(rules, facts)
+        if denial:
+            is_closed = bool(denial.suggestion) and self.port in NAME_SERVER_PORTS
+        else:
+            is_closed = is_name_server and not (rules.policy.learning or self._opens_name_server(rules, names))
+        if is_closed:  # Without a suggestion, since `learn` would not write that rule either.
+            reason = "a name server passes any name on, so only a rule for its own port opens it"
+            denial = Denial("connect", f"{self.protocol} {self.address}:{self.port}", reason)
         if denial is None:
-            return self._allow(rules, "OUT", names)
-        # glibc sorts the answers of a lookup by connecting a UDP socket to each, and does without.
-        is_sorting = not self.sends and not (
-            self.port and rules.policy.deny_connect("tcp", self.address, self.port, names)
-        )
-        return Deny(denial, errno.ECONNREFUSED, fails_anyway=is_sorting)
+            return self._past_gateway(rules, facts, self._allow(rules, "OUT", names))
+        return Deny(denial, errno.ECONNREFUSED, fails_anyway=self._is_sorting(rules, names))
+
+    def _is_sorting(self, rules: Rules, names: "list[str]") -> bool:
+        if self.sends:
+            return False
+        if self.port in _SORTING_PORTS or (self.port == DNS_PORT and names):  # Newer versions of Go.
+            return True
+        return rules.policy.deny_connect("tcp", self.address, self.port, names) is None
 
     def _is_own(self, facts: Facts) -> bool:
-        is_loopback = self.address == "::1" or self.address.startswith("127.")
+        is_loopback = _is_loopback(self.address)
         for address, takes_ipv4 in facts[OwnListeners(self.protocol, self.port)]:
             takes_family = address == "::" if ":" in self.address else takes_ipv4
             if address == self.address or (address in _WILDCARDS and is_loopback and takes_family):
                 return True
         return False
 
-    def _deny_name_server(self, rules: Rules, facts: Facts) -> Denial | None:
-        """A wide rule such as `@loopback|*` covers the host's resolver, which would carry any name outside."""
-        if (self.protocol, self.port) != ("udp", DNS_PORT) or self.address not in facts[NameServers()]:
-            return None
-        opens_every_name = rules.policy.deny_lookup("any.invalid") is None
-        singles_out_port = rules.policy.deny_connect("udp", self.address, DNS_PORT + 1) is not None
-        if opens_every_name or singles_out_port:
-            return None
-        reason = "it is the name server, which only a rule for its own port opens"
-        return Denial("connect", f"udp {self.address}:{DNS_PORT}", reason)
+    def _opens_name_server(self, rules: Rules, names: "Sequence[str]" = ()) -> bool:
+        """A wide rule such as `@loopback|*` covers it by accident, and it would carry any name outside."""
+        network = rules.policy.network
+        denying, granting = (
+            [rule for rule in found if rule.applies("OUT", self.protocol, DNS_PORT)]
+            for found in network.candidates("OUT", addresses.parse_address(self.address) or 0, list(names))
+        )
+        return not denying and any(rule.reaches_name_servers or network.opens_every_name for rule in granting)
+
+    def _past_gateway(self, rules: Rules, facts: Facts, allowed: Allow) -> Allow | Deny:
+        """An origin with an `http` or a `secret` rule is reached only through the gateway, whichever rule allows it."""
+        hosts = [host for host, port in rules.policy.gateway_origins if port == self.port]
+        if not hosts:
+            return allowed
+        named = tuple(host for host in hosts if addresses.parse_address(host) is None)
+        current, unanswered = facts[NamesOf(self.address, named, afresh=False)]
+        names = list(dict.fromkeys([*current, *facts[FormerNamesOf(self.address)]]))
+        # Other addresses of the same server: behind a translator, or anywhere on loopback.
+        others = list(map(addresses.format_address, addresses.embedded(addresses.parse_address(self.address) or 0)))
+        if _is_loopback(self.address):
+            others += ["127.0.0.1", "::1", *filter(_is_loopback, hosts)]
+        forms = [self.address, *names, *others]
+        forms += [name for other in others for name in facts[NamesOf(other, named, afresh=False)][0]]
+        if set(forms).isdisjoint(hosts):
+            if not unanswered:
+                return allowed
+            reason = f"the origin '{unanswered[0]}' cannot be looked up, and may be it"
+        elif self.protocol == "tcp":
+            return ToGateway(allowed.rule, names)
+        else:
+            reason = "an origin with an http or a secret rule is reached only through the gateway, over TCP"
+        denial = Denial("connect", f"{self.protocol} {self.address}:{self.port}", reason)
+        return Deny(denial, errno.ECONNREFUSED, fails_anyway=not self.sends)
+
+
+def _is_loopback(host: str) -> bool:
+    number = addresses.parse_address(host)
+    return number is not None and addresses.contains(addresses.LOOPBACK, addresses.destination(number))
 
 
 class Bind(_OnAddress):

@@ -33,7 +33,6 @@ _ANY = {_socket.AF_INET: "0.0.0.0", _socket.AF_INET6: "::"}
 _PROTOCOLS = {_socket.SOCK_STREAM: "tcp", _socket.SOCK_DGRAM: "udp"}
 _TYPE_WITHOUT_FLAGS = 0xF
 _MAX_REMEMBERED = 4096
-_NO_UDP = "no net rule allows any UDP; the rule below reaches nothing, but lets the next run name its destination"
 # Subclasses such as socket.socket turn these into enums, slowly, or may say what they like.
 _family_of, _type_of = _socket.socket.family.__get__, _socket.socket.type.__get__
 
@@ -62,15 +61,9 @@ class NetworkGuard:
     def on_new(self, arguments: "tuple[Any, ...]") -> None:
         _, family, kind, _ = arguments
         protocol = _PROTOCOLS.get(kind & _TYPE_WITHOUT_FLAGS if kind >= 0 else _socket.SOCK_STREAM)
-        if family == _socket.AF_UNIX or family < 0:
-            return
-        if family not in _IP or protocol is None:
+        if family != _socket.AF_UNIX and family >= 0 and (family not in _IP or protocol is None):
             denial = Denial("connect", f"socket({family:d}, {kind:d})", "only TCP, UDP and Unix sockets can be allowed")
-        elif protocol == "udp" and self.session.kernel and not self.policy.allows_udp:
-            denial = Denial("connect", "udp", _NO_UDP, "net=ALLOW|udp|127.0.0.1|0|OUT")
-        else:
-            return
-        raise RulePermissionError(denials.record(denial))
+            raise RulePermissionError(denials.record(denial))
 
     def on_lookup(self, arguments: "tuple[Any, ...]") -> None:
         if type(host := arguments[0]) is not str or host not in numeric_hosts:
@@ -156,9 +149,8 @@ class NetworkGuard:
         if _family_of(sock) in _IP and (endpoint := self._endpoint(sock, sock.getsockname())):
             self.listeners[endpoint] = _identity(sock)
 
-    def resolved(self, host: object, answer: object) -> None:
-        if type(host) is not str or host not in numeric_hosts:
-            self.lookups.remember(host, answer)
+    def is_known_number(self, host: object) -> bool:
+        return type(host) is str and host in numeric_hosts
 
     def explain_refused_connection(self, sock: "Any", address: object) -> None:
         if _family_of(sock) == _socket.AF_UNIX:

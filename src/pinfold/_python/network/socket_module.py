@@ -8,6 +8,7 @@ import errno
 import sys
 
 from pinfold._python import hook, wrapping
+from pinfold._python.network import interruptions
 from pinfold._session import current
 
 TYPE_CHECKING = False
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
     from pinfold._python.wrapping import Function
 
 _EVENTS = "__new__ bind connect getaddrinfo gethostbyaddr gethostbyname sendmsg sendto".split()
+_ONLY_RETRIED = ("__init__", "getpeername", "getsockname", "setsockopt")  # Each is supervised for some sockets.
 _guards: "list[NetworkGuard]" = []
 
 
@@ -39,7 +41,7 @@ def _connect(original: "Function", self: "Any", address: object, /) -> object:
     address = guard.numeric(self, address)
     result: object = errno.EINPROGRESS  # Stands if the call raises because it is under way, or only slow today.
     try:
-        result = original(self, address)
+        result = interruptions.connect(original, self, address)
     except (BlockingIOError, TimeoutError):
         raise
     except BaseException as error:
@@ -85,8 +87,11 @@ def _sendmsg(original: "Function", self: "Any", /, *args: "Any") -> object:
 
 
 def _resolve(original: "Function", /, *args: object, **kwargs: object) -> object:
-    answer = original(*args, **kwargs)
-    _guard().resolved(args[0] if args else kwargs["host"], answer)
+    host = args[0] if args else kwargs.get("host")
+    if _guard().is_known_number(host):
+        return original(*args, **kwargs)
+    answer = interruptions.undisturbed(original, *args, **kwargs)
+    _guard().lookups.remember(host, answer)
     return answer
 
 
@@ -106,6 +111,7 @@ def _methods(base: "Any") -> "dict[str, Function]":
         "sendto": _sendto,
     }
     methods = {name: wrapping.around(getattr(base, name), body) for name, body in bodies.items()}
+    methods |= {name: wrapping.retrying(getattr(base, name)) for name in _ONLY_RETRIED}
     for name, method in methods.items():
         method.__name__, method.__qualname__, method.__doc__ = name, f"socket.{name}", getattr(base, name).__doc__
     return methods

@@ -3,12 +3,24 @@
 import _socket
 import errno
 
-from pinfold._os.linux.notify import fail
+from pinfold._os.linux.notify import TrappedCall, fail, signed
 from pinfold._os.linux.raw import address_of, syscall
 
 MAX_LENGTH = 128
 _MAPPED = bytes(10) + b"\xff\xff"
 _LOOPBACK = {4: bytes([127, 0, 0, 1]), 16: bytes(15) + b"\1"}
+
+
+def read_address(call: TrappedCall, at: int, size: int) -> bytes:
+    if not 0 <= signed(size) <= MAX_LENGTH:
+        raise fail(errno.EINVAL)
+    return call.read(at, signed(size))
+
+
+def write_address(call: TrappedCall, at: int, size_at: int, raw: bytes) -> None:
+    """As the kernel does: as much as there is room for, and the whole length."""
+    call.write(at, raw[: int.from_bytes(call.read(size_at, 4), "little")])
+    call.write(size_at, len(raw).to_bytes(4, "little"))
 
 
 def family_of(raw: bytes) -> int:
@@ -46,6 +58,13 @@ class Address:
         raw, length = bytearray(MAX_LENGTH), bytearray(MAX_LENGTH.to_bytes(4, "little"))
         syscall(question, sock.fileno(), address_of(raw), address_of(length))
         return cls(bytes(raw), is_destination=False)
+
+    def on_loopback(self, port: int) -> bytes:
+        """An address in the same form: IPv4, IPv6, or IPv4 in IPv6."""
+        start = self.raw[:2] + port.to_bytes(2, "big")
+        if family_of(self.raw) == _socket.AF_INET:
+            return start + _LOOPBACK[4] + bytes(8)
+        return start + bytes(4) + (_LOOPBACK[16] if ":" in self.host else _MAPPED + _LOOPBACK[4]) + bytes(4)
 
 
 def unix_name(raw: bytes) -> bytes:

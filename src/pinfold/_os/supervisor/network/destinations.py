@@ -1,14 +1,18 @@
 """Fetches the facts that a decision about an internet address needs: host names, and the sandbox's own listeners."""
 
+import errno
+
+from pinfold._errors import Denial
 from pinfold._facts.name_files import hosts_file_names, name_servers
-from pinfold._os.linux import procfs
 from pinfold._os.linux.notify import TrappedCall, attempt
 from pinfold._os.supervisor.network.names import Names
+from pinfold._os.supervisor.network.netlink import sockets_serving
+from pinfold._policy.decisions import ALLOW, Allow
 from pinfold._policy.decisions import network_operations as operations
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable
+    from collections.abc import Callable, Iterable
 
     from pinfold._os.supervisor.judge import Judge
     from pinfold._os.supervisor.loop import Loop
@@ -28,7 +32,7 @@ class LookupNeeded(Exception):
 
 
 class Destinations:
-    def __init__(self, judge: "Judge", loop: "Loop", sockets: "Sockets") -> None:
+    def __init__(self, judge: "Judge", loop: "Loop", sockets: "Sockets", first_servers: "Iterable[str]") -> None:
         self._judge = judge
         self._sockets = sockets
         self.names = Names(loop)
@@ -39,6 +43,13 @@ class Destinations:
         self._always_allowed: set[tuple[str, str, int]] = set()
         policy = judge.rules.policy
         self._may_remember = not policy.learning and all(rule.allows for rule in policy.network.rules)
+        self._origin_ports = {port for _, port in policy.gateway_origins}
+        self._ports_taken_from_origins: set[int] = set()
+        # Former ones too, since a resolver may keep to what it read at its start. One that cannot read a replaced
+        # /etc/resolv.conf asks 127.0.0.1.
+        self._name_servers = set(first_servers)
+        if not any(rule.allows and rule.reaches_name_servers for rule in policy.network.rules):
+            self._name_servers.add("127.0.0.1")
 
     def retry_after(self, needed: LookupNeeded, call: TrappedCall, handle: "Callable[[TrappedCall], None]") -> None:
         is_refreshed = needed.afresh or call is self._refreshed
@@ -49,21 +60,31 @@ class Destinations:
 
         self.names.look_up(needed.names, again)
 
-    def is_name_server(self, address: "Address") -> bool:
-        return address.port == operations.DNS_PORT and address.host in name_servers()
+    def was_looked_up(self, address: "Address") -> bool:
+        if address.port == operations.DNS_PORT and address.host in self._known_name_servers():
+            return False
+        return bool(self.names.once_of(address.host) or hosts_file_names(address.host))
 
-    def admit_out(self, call: TrappedCall, protocol: str, address: "Address", sends: bool = True) -> None:
+    def admit_out(self, call: TrappedCall, protocol: str, address: "Address", sends: bool = True) -> Allow:
+        """The caller must heed the kind of answer: it may send the socket to the supervisor in place of the address."""
         endpoint = protocol, address.host, address.port
         if endpoint in self._always_allowed:
-            return
+            return ALLOW
         allowed = self._judge.admit(call, operations.Connect(*endpoint, sends=sends), self._fetcher(call))
         if allowed.is_own:
-            return
-        is_lasting = self._may_remember and not allowed.names and address.port != operations.DNS_PORT
+            return allowed
+        if isinstance(allowed, operations.ToGateway) and address.port in self._ports_taken_from_origins:
+            if address.host == "::1" or address.host.startswith("127."):
+                reason = "the sandbox has listened on this origin's port, and could be handed its own secret"
+                denial = Denial("connect", f"{address.host}:{address.port}", reason)
+                raise self._judge.refusal(call, denial, errno.ECONNREFUSED)
+        is_special = address.port == operations.DNS_PORT or address.port in self._origin_ports
+        is_lasting = self._may_remember and not allowed.names and not is_special
         if is_lasting and len(self._always_allowed) < _MAX_REMEMBERED:
             self._always_allowed.add(endpoint)
         if sends:
             self._judge.record_success(call, "connect", "|".join(map(str, endpoint)), "".join(allowed.names[:1]))
+        return allowed
 
     def admit_in(self, call: TrappedCall, operation: operations.Bind | operations.Listen) -> None:
         allowed = self._judge.admit(call, operation, self._fetcher(call))
@@ -73,6 +94,8 @@ class Destinations:
 
     def add_own(self, name: str, protocol: str, address: "Address", takes_ipv4: bool) -> None:
         """The program may connect to its own listeners."""
+        if protocol == "tcp" and address.port in self._origin_ports:
+            self._ports_taken_from_origins.add(address.port)
         held = self._sockets.announce(name, (protocol, address.host, address.port))
         self._own = {key: listeners for key, listeners in self._own.items() if held & listeners.keys()}
         self._own.setdefault((protocol, address.port), {})[name] = (address.host, takes_ipv4)
@@ -87,10 +110,14 @@ class Destinations:
                 case operations.OwnListeners():
                     return self._own_listeners(fact.protocol, fact.port)
                 case operations.NameServers():
-                    return name_servers()
+                    return self._known_name_servers()
             raise TypeError(f"{fact!r} is not about an address")
 
         return fetch
+
+    def _known_name_servers(self) -> set[str]:
+        self._name_servers |= name_servers()
+        return self._name_servers
 
     def _names_of(self, fact: operations.NamesOf, call: TrappedCall) -> tuple[list[str], list[str]]:
         if fact.afresh and call is not self._refreshed:
@@ -102,5 +129,5 @@ class Destinations:
     def _own_listeners(self, protocol: str, port: int) -> list[tuple[str, bool]]:
         listeners = self._own.get((protocol, port), {})
         # The program may have given the port up, even with its socket still open, and a stranger may have it.
-        holders = procfs.sockets_serving(protocol, port) if listeners else set()
+        holders = sockets_serving(protocol, port) if listeners else set()
         return [listeners[name] for name in holders] if holders <= listeners.keys() else []

@@ -1,26 +1,32 @@
-"""Plays the name server for confined code (RFC 1035, over a stream).
+"""Plays the name server for confined code (RFC 1035).
 
 No byte of a query leaves the host. The supervisor takes the name, asks the policy, and makes its own lookup.
 """
 
 import _socket
+import errno
 
-from pinfold._os.supervisor.waiting import InterruptIfBlocked
+from pinfold._errors import Denial
+from pinfold._facts.name_files import hosts_file_addresses, search_domains
 from pinfold._policy.decisions import Deny
 from pinfold._policy.decisions.network_operations import LookUp
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Callable
+
     from pinfold._os.linux.notify import TrappedCall
     from pinfold._os.supervisor.judge import Judge
     from pinfold._os.supervisor.loop import Loop
     from pinfold._os.supervisor.network.names import Names
 
 _FAMILIES = {1: _socket.AF_INET, 28: _socket.AF_INET6}  # By record type: A and AAAA.
-_NO_ERROR, _SERVER_FAILURE, _NO_SUCH_NAME = 0, 2, 3
+_NO_ERROR, _FORMAT_ERROR, _SERVER_FAILURE, _NO_SUCH_NAME, _NOT_IMPLEMENTED = range(5)
+_ANSWER, _TRUNCATED = 0x81, 0x02
 _HEADER = 12
 _NAME_CHARACTERS = frozenset(b"abcdefghijklmnopqrstuvwxyz0123456789-_")
-_MAX_QUERY, _MAX_UNANSWERED, _MAX_RECORDS = 1024, 16, 256
+_MAX_QUERY, _MAX_CONVERSATIONS = 1024, 256
+_MAX_DATAGRAM, _MAX_STREAM_MESSAGE = 512, 8192
 
 
 class Query:
@@ -44,29 +50,100 @@ class Query:
         self._question = message[_HEADER : at + 5]
         self.family = _FAMILIES.get(int.from_bytes(message[at + 1 : at + 3], "big"))
 
-    def reply(self, code: int, addresses: list[str]) -> bytes:
+    def reply(self, code: int, addresses: list[str], room: int = _MAX_STREAM_MESSAGE) -> bytes:
         family = self.family or _socket.AF_INET
-        wanted = [each for each in addresses if (":" in each) == (family == _socket.AF_INET6)][:_MAX_RECORDS]
+        wanted = [each for each in addresses if (":" in each) == (family == _socket.AF_INET6)]
         # Each record points back to the question's name, and may be kept for no time.
         records = [
             b"\xc0\x0c" + self._question[-4:] + bytes(4) + len(packed).to_bytes(2, "big") + packed
             for packed in [_socket.inet_pton(family, address) for address in wanted]
         ]
-        header = self._identity + bytes([0x81, 0x80 | code, 0, 1]) + len(records).to_bytes(2, "big") + bytes(4)
+        fitting = (room - _HEADER - len(self._question)) // len(records[0]) if records else 0
+        flags = _ANSWER | (_TRUNCATED if room == _MAX_DATAGRAM and fitting < len(records) else 0)
+        del records[fitting:]
+        header = self._identity + bytes([flags, 0x80 | code, 0, 1]) + len(records).to_bytes(2, "big") + bytes(4)
         return header + self._question + b"".join(records)
 
 
-class Conversation:
-    def __init__(
-        self, judge: "Judge", loop: "Loop", names: "Names", call: "TrappedCall", connection: _socket.socket
-    ) -> None:
+class NameServer:
+    def __init__(self, judge: "Judge", loop: "Loop", names: "Names") -> None:
         self._judge = judge
         self._loop = loop
         self._names = names
-        self._call = call
+        self._conversations: list[_Conversation] = []
+        self._last_refused: Query | None = None
+
+    def converse(self, call: "TrappedCall", connection: _socket.socket) -> None:
+        self._conversations = [each for each in self._conversations if each.is_open]
+        if len(self._conversations) >= _MAX_CONVERSATIONS:
+            connection.close()
+            return
+        self._conversations.append(
+            _Conversation(self._loop, connection, lambda query, send: self._answer(call, query, send))
+        )
+
+    def answer_datagram(self, call: "TrappedCall", message: bytes, send: "Callable[[bytes], None]") -> None:
+        try:
+            query = Query(message)
+        except ValueError:
+            send(message[:2] + bytes([_ANSWER, _FORMAT_ERROR]) + bytes(8))
+        else:
+            self._answer(call, query, send, _MAX_DATAGRAM)
+
+    def _answer(
+        self, call: "TrappedCall", query: Query, send: "Callable[[bytes], None]", room: int = _MAX_STREAM_MESSAGE
+    ) -> None:
+        def answered() -> None:
+            answer = self._names.answer(query.name)
+            code = {0: _NO_ERROR, _socket.EAI_AGAIN: _SERVER_FAILURE}.get(answer.error, _NO_SUCH_NAME)
+            if code == _NO_ERROR:
+                self._judge.record_success(call, "lookup", query.name)
+            send(query.reply(code, answer.addresses if code == _NO_ERROR else [], room))
+
+        if query.name.endswith(".arpa") and query.family is None:
+            send(query.reply(_NO_SUCH_NAME, []))  # Many programs try a reverse lookup, and do without.
+        elif refusal := self._refusal(query.name):
+            # The hosts file is open to the program anyway, unless the host has replaced it. No query leaves for this.
+            if not (listed := hosts_file_addresses(query.name)):
+                self._report(call, query, refusal)
+            send(query.reply(_NO_ERROR if listed else _NO_SUCH_NAME, listed if query.family else [], room))
+        elif query.family is None:
+            reason = "only addresses can be looked up, unless a net rule opens the name server's UDP port"
+            self._judge.record_denial(call, Deny(Denial("lookup", query.name, reason), errno.EOPNOTSUPP))
+            send(query.reply(_NOT_IMPLEMENTED, []))
+        else:
+            try:
+                self._names.look_up([query.name], answered)
+            except BlockingIOError:
+                send(query.reply(_SERVER_FAILURE, []))
+
+    def _refusal(self, name: str) -> Deny | None:
+        """Whether a name server may not be asked. The hosts file does not come into that."""
+        answer = self._judge.rules.settle(LookUp(name), lambda fact: False)
+        return answer if isinstance(answer, Deny) else None
+
+    def _report(self, call: "TrappedCall", query: Query, refusal: Deny) -> None:
+        """Resolvers ask for IPv4 and IPv6, and try a name with each search domain. That is all one lookup."""
+        last, self._last_refused = self._last_refused, query
+        if last and last.name == query.name and last.family != query.family:
+            return
+        bare = [query.name.removesuffix(f".{domain}") for domain in search_domains()]
+        if all(map(self._refusal, bare)):
+            self._judge.record_denial(call, refusal)
+
+
+class _Conversation:
+    """Queries over a stream, each after its length. Any number may be sent ahead of the answers."""
+
+    def __init__(
+        self, loop: "Loop", connection: _socket.socket, answer: "Callable[[Query, Callable[[bytes], None]], None]"
+    ) -> None:
+        self._loop = loop
         self._connection = connection
+        self._answer = answer
         self._unread = b""
         self._unanswered = 0
+        self._has_asked_all = False
         connection.setblocking(False)
         loop.watch(connection.fileno(), lambda events: self._read())
 
@@ -76,37 +153,20 @@ class Conversation:
 
     def _read(self) -> None:
         try:
-            with InterruptIfBlocked():  # A socket that was sent along is closed here, and may linger.
-                data = self._connection.recv(4096)
+            data = self._connection.recv(4096)
             self._unread += data
             while len(self._unread) >= (end := 2 + int.from_bytes(self._unread[:2], "big")):
                 message, self._unread = self._unread[2:end], self._unread[end:]
                 self._unanswered += 1
-                if self._unanswered > _MAX_UNANSWERED:
-                    raise ValueError("too many queries")
-                self._consider(Query(message))
-            if not data or len(self._unread) > _MAX_QUERY:
-                self._close()
+                self._answer(Query(message), self._send)
         except (OSError, ValueError):
             self._close()
-
-    def _consider(self, query: Query) -> None:
-        if query.family is None:
-            self._send(query.reply(_NO_SUCH_NAME if query.name.endswith(".arpa") else _NO_ERROR, []))
-        # A resolver that asks us has not found the name in the hosts file.
-        elif isinstance(answer := self._judge.rules.settle(LookUp(query.name), lambda fact: False), Deny):
-            if query.family == _socket.AF_INET:  # Its twin for IPv6 would be a second line in the log.
-                self._judge.record_denial(self._call, answer)
-            self._send(query.reply(_NO_SUCH_NAME, []))
-        else:
-            self._names.look_up([query.name], lambda: self._answer(query))
-
-    def _answer(self, query: Query) -> None:
-        answer = self._names.answer(query.name)
-        code = {0: _NO_ERROR, _socket.EAI_AGAIN: _SERVER_FAILURE}.get(answer.error, _NO_SUCH_NAME)
-        if code == _NO_ERROR:
-            self._judge.record_success(self._call, "lookup", query.name)
-        self._send(query.reply(code, answer.addresses if code == _NO_ERROR else []))
+            return
+        if not data:
+            self._has_asked_all = True
+            self._loop.forget(self._connection.fileno())
+        if len(self._unread) > _MAX_QUERY or (self._has_asked_all and not self._unanswered):
+            self._close()
 
     def _send(self, reply: bytes) -> None:
         self._unanswered -= 1
@@ -114,9 +174,9 @@ class Conversation:
             self._connection.sendall(len(reply).to_bytes(2, "big") + reply, _socket.MSG_NOSIGNAL)
         except OSError:
             self._close()
+        if self._has_asked_all and not self._unanswered:
+            self._close()
 
     def _close(self) -> None:
-        if self.is_open:
-            self._loop.forget(self._connection.fileno())
-            with InterruptIfBlocked():
-                self._connection.close()
+        self._loop.forget(self._connection.fileno())
+        self._connection.close()

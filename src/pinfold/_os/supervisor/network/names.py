@@ -12,9 +12,10 @@ if TYPE_CHECKING:
 
     from pinfold._os.supervisor.loop import Loop
 
-_SECONDS_VALID, _SECONDS_UNKNOWN = 30, 5
-# One thread may be about to connect to an answer that another thread's lookup has just replaced.
-_SECONDS_AFTER_REPLACEMENT = 1
+_SECONDS_FRESH, _SECONDS_UNKNOWN = 30, 5  # After that, a decision that rests on the name asks again.
+# Clients keep an address whatever its time to live: libcurl for 60 seconds, many others for five minutes.
+_SECONDS_VALID = 600
+_MAX_FORMER_ADDRESSES = 256  # For each name.
 _MAX_LOOKUPS_AT_ONCE = 32
 _MAX_NAMES = 10_000
 
@@ -40,6 +41,7 @@ class Names:
         self._waiting: dict[str, list[Callable[[], None]]] = {}
         self._queue: list[str] = []
         self._running = 0
+        self._waiting_count = 0
 
     def of(self, address: str) -> list[str]:
         """The latest first."""
@@ -55,14 +57,14 @@ class Names:
     def stale(self, names: "Iterable[str]") -> list[str]:
         def is_stale(answer: Answer | None) -> bool:
             return not answer or time.monotonic() - answer.time > (
-                _SECONDS_UNKNOWN if answer.is_unknown else _SECONDS_VALID
+                _SECONDS_UNKNOWN if answer.is_unknown else _SECONDS_FRESH
             )
 
         return [name for name in names if is_stale(self._answers.get(name))]
 
     def look_up(self, names: "Iterable[str]", then: "Callable[[], None]") -> None:
         """`then` runs on the loop, once every name has an answer or has failed."""
-        if sum(map(len, self._waiting.values())) > _MAX_NAMES:
+        if self._waiting_count > _MAX_NAMES:
             raise OSError(errno.EAGAIN, "too many lookups are waiting")
         pending = set(names)
         for name in list(pending):
@@ -75,6 +77,7 @@ class Names:
             if name not in self._waiting:
                 self._queue.append(name)
             self._waiting.setdefault(name, []).append(done)
+            self._waiting_count += 1
         self._start_threads()
 
     def _start_threads(self) -> None:
@@ -102,8 +105,8 @@ class Names:
             answer.valid_until |= dict.fromkeys(answer.addresses, now + _SECONDS_VALID)
         else:
             answer.addresses = addresses
-            soon = now + _SECONDS_AFTER_REPLACEMENT
-            answer.valid_until = {old: min(end, soon) for old, end in answer.valid_until.items() if end > now}
+            former = sorted((end, old) for old, end in answer.valid_until.items() if end > now)
+            answer.valid_until = {old: end for end, old in former[-_MAX_FORMER_ADDRESSES:]}
             answer.valid_until |= dict.fromkeys(addresses, now + _SECONDS_VALID)
         self._answers[name] = answer
         for address in answer.valid_until:
@@ -112,6 +115,7 @@ class Names:
             self._drop(next(iter(self._answers)))
         self._running -= 1
         for callback in self._waiting.pop(name):
+            self._waiting_count -= 1
             callback()
         self._start_threads()
 

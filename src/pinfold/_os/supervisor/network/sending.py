@@ -10,21 +10,23 @@ from _struct import Struct
 from pinfold._os.linux import procfs
 from pinfold._os.linux.notify import TrappedCall, fail, signed
 from pinfold._os.linux.raw import address_of, syscall, words
-from pinfold._os.supervisor.network.addresses import MAX_LENGTH, Address, unix_name
-from pinfold._os.supervisor.waiting import is_ready, keep_trying
+from pinfold._os.supervisor.network.addresses import Address, read_address, unix_name
+from pinfold._os.supervisor.network.receiving import BUFFER, MAX_BUFFERS, MESSAGE
+from pinfold._os.supervisor.network.sockets import Patience
+from pinfold._os.supervisor.waiting import is_ready, is_signalled, keep_trying
+from pinfold._policy.decisions.network_operations import ToNameServer
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from pinfold._os.plan import Plan
     from pinfold._os.supervisor.loop import Loop
     from pinfold._os.supervisor.network.destinations import Destinations
+    from pinfold._os.supervisor.network.diverting import DivertedQueries
     from pinfold._os.supervisor.network.sockets import Sockets
     from pinfold._os.supervisor.network.unix import Unix
 
-_MESSAGE = Struct("<QIxxxxQQQQ8x")
-_BUFFER = Struct("<QQ")
 _CONTROL = Struct("<Qii")
-_MAX_BUFFERS, _MAX_CONTROL, _MAX_DATA = 1024, 4096, 1 << 20
+_MAX_CONTROL, _MAX_DATA = 4096, 1 << 20
 _STREAM_PIECE = 1 << 18
 _MSG_ZEROCOPY = 0x4000000
 _RIGHTS = (_socket.SOL_SOCKET, _socket.SCM_RIGHTS)
@@ -34,13 +36,20 @@ _HARMLESS_CONTROLS = {(0, 1), (0, 2), (0, 8), (41, 50), (41, 52), (41, 67), (17,
 
 class Sending:
     def __init__(
-        self, plan: "Plan", loop: "Loop", sockets: "Sockets", destinations: "Destinations", unix: "Unix"
+        self,
+        plan: "Plan",
+        loop: "Loop",
+        sockets: "Sockets",
+        destinations: "Destinations",
+        unix: "Unix",
+        queries: "DivertedQueries",
     ) -> None:
         self._plan = plan
         self._loop = loop
         self._sockets = sockets
         self._destinations = destinations
         self._unix = unix
+        self._queries = queries
 
     def send(self, call: TrappedCall, sock: _socket.socket | None) -> None:
         if sock is None or sock.type != _socket.SOCK_DGRAM:
@@ -64,7 +73,7 @@ class Sending:
         except BaseException:
             clean_up()
             raise
-        blocks = os.get_blocking(descriptor) and not flags & _socket.MSG_DONTWAIT
+        patience = Patience(sock, _socket.SO_SNDTIMEO, flags)
         size = sum(length for _, length in buffers)
         is_stream = sock.type == _socket.SOCK_STREAM
         sent = 0
@@ -72,6 +81,7 @@ class Sending:
         def try_once() -> bool:
             """The data is read only when it can go, so a send that waits holds none of our memory."""
             nonlocal sent
+            blocks = not patience.has_run_out
             try:
                 if not blocks or is_ready(descriptor, select.POLLOUT):
                     data = _read(call, buffers, sent, _STREAM_PIECE if is_stream else _MAX_DATA)
@@ -86,14 +96,14 @@ class Sending:
                         os.kill(call.thread, _signal.SIGPIPE)
                     raise
             else:
-                if blocks and sent < size and not procfs.has_signal_waiting(call.thread):
+                if blocks and sent < size and not is_signalled(call.thread):
                     return False
             if call.name == "sendmmsg":  # It may send fewer messages than it was given.
-                call.write(call.arguments[1] + _MESSAGE.size, sent.to_bytes(4, "little"))
+                call.write(call.arguments[1] + MESSAGE.size, sent.to_bytes(4, "little"))
             call.answer(1 if call.name == "sendmmsg" else sent)
             return True
 
-        keep_trying(self._loop, call, try_once, clean_up, (descriptor, select.POLLOUT))
+        keep_trying(self._loop, call, try_once, clean_up, (descriptor, select.POLLOUT), patience.deadline)
 
     def _stays_a_stream(self, call: TrappedCall) -> bool:
         """In this order: once the caller is known to be alone, nobody can change what it holds."""
@@ -117,18 +127,16 @@ class Sending:
             if call.name == "sendmmsg" and not signed(arguments[2]):
                 raise fail(errno.EINVAL)
             flags = arguments[2 if call.name == "sendmsg" else 3]
-            name_at, name_size, table, count, control_at, control_size = _MESSAGE.unpack(
-                call.read(arguments[1], _MESSAGE.size)
+            name_at, name_size, table, count, control_at, control_size = MESSAGE.unpack(
+                call.read(arguments[1], MESSAGE.size)
             )
-            if count > _MAX_BUFFERS or control_size > _MAX_CONTROL:
+            if count > MAX_BUFFERS or control_size > _MAX_CONTROL:
                 raise fail(errno.EMSGSIZE)
-            buffers = list(_BUFFER.iter_unpack(call.read(table, count * _BUFFER.size)))
+            buffers = list(BUFFER.iter_unpack(call.read(table, count * BUFFER.size)))
             controls = call.read(control_at, control_size)
-        if name_at and not 0 <= signed(name_size) <= MAX_LENGTH:
-            raise fail(errno.EINVAL)
         if sock.type != _socket.SOCK_STREAM and sum(size for _, size in buffers) > _MAX_DATA:
             raise fail(errno.EMSGSIZE)
-        return call.read(name_at, signed(name_size)) if name_at else b"", buffers, controls, signed(flags)
+        return read_address(call, name_at, name_size) if name_at else b"", buffers, controls, signed(flags)
 
     def _decide(self, call: TrappedCall, sock: _socket.socket, name: bytes, held: list[int]) -> bytes:
         if sock.type != _socket.SOCK_DGRAM:
@@ -142,10 +150,12 @@ class Sending:
             raise fail(errno.EACCES)
         if not name:
             if self._plan.learning:  # Only now is it more than glibc sorting addresses.
-                self._destinations.admit_out(call, "udp", Address.of(sock, "getpeername"))
+                peer = self._queries.disguise(Address.of(sock, "getpeername").raw)
+                self._destinations.admit_out(call, "udp", Address(peer, is_destination=True))
             return b""
         address = Address(name, is_destination=True)
-        self._destinations.admit_out(call, "udp", address)
+        if isinstance(self._destinations.admit_out(call, "udp", address), ToNameServer):
+            return self._queries.detour(call, sock, address)
         return address.raw
 
     def _translate(self, call: TrappedCall, controls: bytes, held: list[int]) -> bytes:
@@ -180,7 +190,7 @@ def _send(descriptor: int, name: bytes, data: bytes, controls: bytes, flags: int
     # One byte more, so that each has an address even when it is empty.
     kept = [bytearray(part + b"\0") for part in (name, data, controls)]
     buffer = bytearray(words(address_of(kept[1]), len(data)))
-    message = _MESSAGE.pack(
+    message = MESSAGE.pack(
         address_of(kept[0]) if name else 0, len(name), address_of(buffer), 1, address_of(kept[2]), len(controls)
     )
     return syscall("sendmsg", descriptor, message, flags & ~_MSG_ZEROCOPY | _socket.MSG_DONTWAIT | _socket.MSG_NOSIGNAL)

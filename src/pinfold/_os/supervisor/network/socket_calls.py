@@ -9,12 +9,16 @@ from pinfold._os.job import RIGHTLESS_NAME
 from pinfold._os.linux import procfs
 from pinfold._os.linux.notify import TrappedCall, fail, signed
 from pinfold._os.linux.raw import syscall
-from pinfold._os.supervisor.network.addresses import MAX_LENGTH, Address, family_of, unix_name
+from pinfold._os.supervisor.network import receiving
+from pinfold._os.supervisor.network.addresses import Address, family_of, read_address, unix_name
 from pinfold._os.supervisor.network.destinations import Destinations, LookupNeeded
-from pinfold._os.supervisor.network.sockets import Sockets, is_connected_stream, name_of
+from pinfold._os.supervisor.network.diverting import DivertedQueries, divert_stream
+from pinfold._os.supervisor.network.dns import NameServer
+from pinfold._os.supervisor.network.sockets import Patience, Sockets, is_connected, name_of
+from pinfold._os.supervisor.network.stand_ins import StandIns
 from pinfold._os.supervisor.network.unix import Unix
 from pinfold._os.supervisor.waiting import InterruptIfBlocked, is_ready, keep_trying
-from pinfold._policy.decisions.network_operations import Bind, Listen
+from pinfold._policy.decisions.network_operations import Bind, Listen, ToGateway, ToNameServer
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -22,33 +26,69 @@ if TYPE_CHECKING:
     from pinfold._os.supervisor.confined_tree import ConfinedTree
     from pinfold._os.supervisor.files.paths import PathResolver
     from pinfold._os.supervisor.judge import Judge
+    from pinfold._os.supervisor.limits.enforcement import Limits
     from pinfold._os.supervisor.loop import Loop
-    from pinfold._os.supervisor.network.dns import Conversation
 
-_MAX_CONVERSATIONS = 256
+_TYPE_BITS = 0xF
 
 
 class SocketCalls:
-    def __init__(self, judge: "Judge", paths: "PathResolver", plan: "Plan", loop: "Loop", tree: "ConfinedTree") -> None:
+    def __init__(
+        self,
+        judge: "Judge",
+        paths: "PathResolver",
+        plan: "Plan",
+        loop: "Loop",
+        tree: "ConfinedTree",
+        limits: "Limits | None",
+    ) -> None:
         self._judge = judge
         self._plan = plan
         self._loop = loop
         self._tree = tree
+        self._limits = limits
         self._sockets = Sockets(plan, loop, tree)
-        self._destinations = Destinations(judge, loop, self._sockets)
-        self._unix = Unix(judge, paths, self._sockets)
-        self._conversations: list[Conversation] = []
+        self._destinations = Destinations(judge, loop, self._sockets, plan.host.name_servers)
+        self._unix = Unix(judge, paths, self._sockets, limits)
+        self._name_server = NameServer(judge, loop, self._destinations.names)
+        self._queries = DivertedQueries(loop, self._name_server)
+        self._stand_ins = StandIns(plan, loop, self._sockets, self._destinations, self._name_server)
         self._admitted_ports: dict[str, int] = {}  # By socket: the port that its bind was allowed.
         self._listening: set[str] = set()
         if plan.datagrams:
             from pinfold._os.supervisor.network.sending import Sending
 
-            self._sending = Sending(plan, loop, self._sockets, self._destinations, self._unix)
+            self._sending = Sending(plan, loop, self._sockets, self._destinations, self._unix, self._queries)
 
     def handle(self, call: TrappedCall) -> None:
-        if call.name == "socket":
+        try:
+            if call.name == "socket":
+                self._create(call)
+            elif self._limits and call.name == "setsockopt" and signed(call.arguments[1]) == _socket.SOL_SOCKET:
+                self._limits.handle(call)
+            elif self._stand_ins.handle(call):
+                pass
+            elif call.name in ("bind", "listen", "connect") or (call.name.startswith("send") and self._plan.datagrams):
+                self._perform(call)
+            elif call.name.startswith("recv") and self._has_asked_name_server(call):
+                receiving.receive(self._loop, call, self._sockets.take(call), self._queries.disguise)
+            else:
+                call.proceed()  # It was trapped only to be imitated. On any other descriptor the filter allows it.
+        except LookupNeeded as needed:
+            self._destinations.retry_after(needed, call, self.handle)
+
+    def _create(self, call: TrappedCall) -> None:
+        family, kind = signed(call.arguments[0]), call.arguments[1] & _TYPE_BITS
+        if family == _socket.AF_NETLINK or (kind == _socket.SOCK_DGRAM and not self._plan.datagrams):
+            self._stand_ins.create(call)
+        else:
             self._sockets.create(call)
-            return
+
+    def _has_asked_name_server(self, call: TrappedCall) -> bool:
+        asked = self._queries.sockets
+        return bool(asked) and procfs.descriptor_name(call.thread, signed(call.arguments[0])) in asked
+
+    def _perform(self, call: TrappedCall) -> None:
         with InterruptIfBlocked():
             sock = self._sockets.take(call)
             try:
@@ -58,13 +98,9 @@ class SocketCalls:
                     self._without_twin(call)
                 elif call.name == "listen":
                     self._listen(call, sock)
-                elif not 0 <= signed(call.arguments[2]) <= MAX_LENGTH:
-                    raise fail(errno.EINVAL)
                 else:
-                    raw = call.read(call.arguments[1], signed(call.arguments[2]))
+                    raw = read_address(call, call.arguments[1], call.arguments[2])
                     (self._connect if call.name == "connect" else self._bind)(call, sock, raw)
-            except LookupNeeded as needed:
-                self._destinations.retry_after(needed, call, self.handle)
             finally:
                 if sock:
                     sock.close()
@@ -130,38 +166,68 @@ class SocketCalls:
         elif sock.family == _socket.AF_UNIX:
             self._connect_unix(call, sock, unix_name(raw))
         else:
-            protocol, address = _protocol(sock), Address(raw, is_destination=True)
-            if protocol == "tcp" and self._destinations.is_name_server(address):
-                self._play_name_server(call, sock)
-                return
-            self._destinations.admit_out(call, protocol, address, sends=protocol == "tcp")
-            self._connect_to(call, sock, address.raw)
+            self._connect_internet(call, sock, Address(raw, is_destination=True))
+
+    def _connect_internet(self, call: TrappedCall, sock: _socket.socket, address: Address) -> None:
+        def connect(raw: bytes) -> None:
+            self._connect_to(call, sock, raw)
+
+        protocol = _protocol(sock)
+        allowed = self._destinations.admit_out(call, protocol, address, sends=protocol == "tcp")
+        if isinstance(allowed, ToGateway):
+            self._connect_to_gateway(call, sock, address, list(allowed.names))
+        elif not isinstance(allowed, ToNameServer):
+            connect(address.raw)
+        elif protocol == "udp":
+            connect(self._queries.detour(call, sock, address))
+        else:
+            divert_stream(self._loop, sock, address, connect, lambda ours: self._name_server.converse(call, ours))
+
+    def _connect_to_gateway(self, call: TrappedCall, sock: _socket.socket, address: Address, names: list[str]) -> None:
+        gateway = getattr(self._tree, "gateway", None)
+        if gateway is None:
+            raise fail(errno.ECONNREFUSED)
+        if is_connected(sock):
+            raise fail(errno.EISCONN)
+        upstream = gateway.dial(address.host, address.port)  # First, so that a refusal is the program's own.
+
+        def serve(connection: _socket.socket) -> None:
+            gateway.take(connection, upstream, address.host, address.port, names)
+
+        divert_stream(self._loop, sock, address, lambda raw: self._connect_to(call, sock, raw), serve)
 
     def _connect_to(self, call: TrappedCall, sock: _socket.socket, raw: bytes) -> None:
+        """Returns once the connection is made or under way."""
         try:
             syscall("connect", sock.fileno(), raw, len(raw))
         except InterruptedError:  # A blocking connect, which goes on in the kernel.
-            copy = _socket.socket(fileno=os.dup(sock.fileno()))
-            ready = (copy.fileno(), select.POLLOUT)
-            keep_trying(self._loop, call, lambda: self._finish_connect(call, copy, raw), copy.close, ready)
-            return
-        except BlockingIOError:
-            # While a twin lives, the program's `close` does not reach the peer. The sweep gets the slower ones.
-            if not self._plan.can_borrow and is_connected_stream(sock):
+            self._sockets.release_once_connected(sock)
+            self._await_connection(call, _socket.socket(fileno=os.dup(sock.fileno())), raw)
+        except BlockingIOError as error:
+            self._sockets.release_once_connected(sock)
+            if error.errno != errno.EINPROGRESS:
+                raise
+            call.refuse(errno.EINPROGRESS)
+        else:
+            if sock.type == _socket.SOCK_STREAM:
                 self._sockets.release(sock)
-            raise
-        if sock.type == _socket.SOCK_STREAM:
-            self._sockets.release(sock)
-        call.answer()
+            call.answer()
 
-    def _finish_connect(self, call: TrappedCall, sock: _socket.socket, raw: bytes) -> bool:
-        if not is_ready(sock.fileno(), select.POLLOUT):
-            return False
-        with InterruptIfBlocked():
-            syscall("connect", sock.fileno(), raw, len(raw))  # Collects the result.
-        self._sockets.release(sock)
-        call.answer()
-        return True
+    def _await_connection(self, call: TrappedCall, sock: _socket.socket, raw: bytes) -> None:
+        patience = Patience(sock, _socket.SO_SNDTIMEO)
+
+        def try_once() -> bool:
+            if not is_ready(sock.fileno(), select.POLLOUT):
+                if patience.has_run_out:
+                    raise fail(errno.EINPROGRESS)
+                return False
+            with InterruptIfBlocked():
+                syscall("connect", sock.fileno(), raw, len(raw))  # Collects the result.
+            self._sockets.release(sock)
+            call.answer()
+            return True
+
+        keep_trying(self._loop, call, try_once, sock.close, (sock.fileno(), select.POLLOUT), patience.deadline)
 
     def _connect_unix(self, call: TrappedCall, sock: _socket.socket, name: bytes) -> None:
         if name == RIGHTLESS_NAME:
@@ -178,12 +244,15 @@ class SocketCalls:
             return
         held, raw = self._unix.destination(call, name)
         copy = _socket.socket(fileno=os.dup(sock.fileno()))
+        patience = Patience(copy, _socket.SO_SNDTIMEO)
 
         def try_once() -> bool:
             try:
                 with InterruptIfBlocked():
                     syscall("connect", copy.fileno(), raw, len(raw))
             except InterruptedError:  # The server's backlog is full.
+                if patience.has_run_out:
+                    raise fail(errno.EAGAIN) from None
                 return False
             if copy.type != _socket.SOCK_DGRAM:
                 self._sockets.release(copy)
@@ -194,17 +263,7 @@ class SocketCalls:
             os.close(held)
             copy.close()
 
-        keep_trying(self._loop, call, try_once, clean_up)
-
-    def _play_name_server(self, call: TrappedCall, sock: _socket.socket) -> None:
-        from pinfold._os.supervisor.network.dns import Conversation
-
-        self._conversations = [each for each in self._conversations if each.is_open]
-        if len(self._conversations) >= _MAX_CONVERSATIONS:
-            raise fail(errno.ECONNREFUSED)
-        ours = self._swap(call, sock)
-        self._conversations.append(Conversation(self._judge, self._loop, self._destinations.names, call, ours))
-        call.answer()
+        keep_trying(self._loop, call, try_once, clean_up, deadline=patience.deadline)
 
     def _swap(self, call: TrappedCall, sock: _socket.socket) -> _socket.socket:
         """Puts one end of a new pair in the place of the program's socket, and returns the other."""

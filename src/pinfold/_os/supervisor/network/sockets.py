@@ -2,13 +2,17 @@
 
 Where pidfd_getfd works the supervisor borrows it. Where it is refused, as in Docker, the supervisor creates every
 socket and keeps a twin descriptor until the socket is connected or listening. A twin also keeps a port taken after the
-program has closed its own descriptor, so twins that the program no longer holds are looked for and closed.
+program has closed its own descriptor, so twins that the program no longer holds are looked for and closed. No event
+says when to look. We do so soon after each socket call, and then ever more rarely, so an idle sandbox costs nothing.
 """
 
 import _socket
 import errno
 import os
 import resource
+import select
+import time
+from _struct import Struct
 
 from pinfold._os.linux import procfs
 from pinfold._os.linux.notify import TrappedCall, fail, signed
@@ -23,7 +27,8 @@ if TYPE_CHECKING:
     from pinfold._os.supervisor.loop import Loop
 
 _MAX_TWINS = 8192
-_SECONDS_BETWEEN_SWEEPS = 0.05
+_SECONDS_TO_FIRST_SWEEP = 0.05
+_TIMEVAL = Struct("<qq")
 _PIDFD_THREAD = os.O_EXCL
 
 
@@ -32,12 +37,25 @@ def name_of(sock: _socket.socket) -> str:
     return f"socket:[{os.fstat(sock.fileno()).st_ino}]"
 
 
-def is_connected_stream(sock: _socket.socket) -> bool:
+def is_connected(sock: _socket.socket) -> bool:
     try:
         sock.getpeername()
     except OSError:
         return False
-    return bool(sock.type != _socket.SOCK_DGRAM)
+    return True
+
+
+class Patience:
+    """How long a call may wait, by the socket's mode and by `option`: SO_SNDTIMEO or SO_RCVTIMEO."""
+
+    def __init__(self, sock: _socket.socket, option: int, flags: int = 0) -> None:
+        self.blocks = os.get_blocking(sock.fileno()) and not flags & _socket.MSG_DONTWAIT
+        seconds, microseconds = _TIMEVAL.unpack(sock.getsockopt(_socket.SOL_SOCKET, option, _TIMEVAL.size))
+        self.deadline = time.monotonic() + seconds + microseconds / 1e6 if seconds or microseconds else None
+
+    @property
+    def has_run_out(self) -> bool:
+        return not self.blocks or (self.deadline is not None and time.monotonic() >= self.deadline)
 
 
 class Sockets:
@@ -48,7 +66,7 @@ class Sockets:
         self._twins: dict[str, _socket.socket] = {}
         self._holders: dict[str, tuple[int, int]] = {}  # Where each socket that matters to us was seen last.
         self._announced: dict[str, tuple[str, str, int]] = {}
-        self._sweep_is_due = False
+        self._next_sweep: tuple[float, object] = (0, None)  # The pause before it, and its timer.
         self._has_thread_pidfds = True
         self._last_caller = (0, -1)  # A thread and its pidfd, which is slow to open.
         most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
@@ -63,14 +81,16 @@ class Sockets:
                 raise fail(errno.EMFILE)
         sock = _socket.socket(family, kind & 0xF, protocol, syscall("socket", family, kind | os.O_CLOEXEC, protocol))
         try:
-            number = call.answer_with(sock.fileno(), bool(kind & os.O_CLOEXEC))
-            if not self._plan.can_borrow:
-                name = name_of(sock)
-                self._twins[name] = _socket.socket(fileno=os.dup(sock.fileno()))
-                self._holders[name] = (call.thread, number)
-                self._sweep_soon()
+            self.keep_twin(call, sock, call.answer_with(sock.fileno(), bool(kind & os.O_CLOEXEC)))
         finally:
             sock.close()
+
+    def keep_twin(self, call: TrappedCall, sock: _socket.socket, number: int) -> None:
+        if not self._plan.can_borrow:
+            name = name_of(sock)
+            self._twins[name] = _socket.socket(fileno=os.dup(sock.fileno()))
+            self._holders[name] = (call.thread, number)
+            self._sweep_in(_SECONDS_TO_FIRST_SWEEP)
 
     def take(self, call: TrappedCall) -> _socket.socket | None:
         """A copy for the caller to close. None for a socket that is past needing a twin."""
@@ -85,6 +105,7 @@ class Sockets:
             if name not in self._twins:
                 return None
             descriptor = os.dup(self._twins[name].fileno())
+            self._sweep_in(_SECONDS_TO_FIRST_SWEEP)
         try:
             return _socket.socket(fileno=descriptor)
         except OSError:
@@ -120,8 +141,31 @@ class Sockets:
         return syscall("pidfd_open", procfs.status(thread, "Tgid"), 0)
 
     def release(self, sock: _socket.socket) -> None:
-        if self._twins and (twin := self._twins.pop(name_of(sock), None)):
-            self._holders.pop(name_of(sock), None)
+        if self._twins:
+            self._drop_twin(name_of(sock))
+
+    def release_once_connected(self, sock: _socket.socket) -> None:
+        """While a twin lives, the program's `close` does not reach the peer."""
+        if not (twin := self._twins and self._twins.get(name_of(sock))):
+            return
+
+        def on_outcome(events: int) -> None:
+            self._loop.forget(twin.fileno())
+            if is_connected(twin):
+                with InterruptIfBlocked():
+                    self.release(twin)
+            else:
+                self._sweep_in(_SECONDS_TO_FIRST_SWEEP)
+
+        if is_connected(twin):
+            self.release(twin)
+        else:
+            self._loop.watch(twin.fileno(), on_outcome, select.POLLOUT)
+
+    def _drop_twin(self, name: str) -> None:
+        if twin := self._twins.pop(name, None):
+            self._holders.pop(name, None)
+            self._loop.forget(twin.fileno())
             twin.close()
 
     def follow(self, call: TrappedCall, sock: _socket.socket) -> str:
@@ -148,19 +192,17 @@ class Sockets:
         return set(names) - lost
 
     def sweep(self) -> None:
-        held = self.still_held(list(self._twins))
-        for name, twin in list(self._twins.items()):
-            if name not in held or is_connected_stream(twin):
-                self._holders.pop(name, None)
-                self._twins.pop(name).close()
+        for name in self._twins.keys() - self.still_held(list(self._twins)):
+            self._drop_twin(name)
 
-    def _sweep_soon(self) -> None:
+    def _sweep_in(self, seconds: float) -> None:
         def run() -> None:
-            self._sweep_is_due = False
-            with InterruptIfBlocked():
-                self.sweep()
-            self._sweep_soon()
+            if self._next_sweep[1] is run:
+                self._next_sweep = (0, None)
+                with InterruptIfBlocked():
+                    self.sweep()
+                self._sweep_in(2 * seconds)
 
-        if self._twins and not self._sweep_is_due:
-            self._sweep_is_due = True
-            self._loop.later(_SECONDS_BETWEEN_SWEEPS, run)
+        if self._twins and not 0 < self._next_sweep[0] <= seconds:
+            self._next_sweep = (seconds, run)
+            self._loop.later(seconds, run)

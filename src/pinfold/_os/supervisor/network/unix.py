@@ -15,15 +15,17 @@ from pinfold._policy.decisions.file_operations import FILE, BindUnix, ConnectUni
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from pinfold._os.supervisor.judge import Judge
+    from pinfold._os.supervisor.limits.enforcement import Limits
     from pinfold._os.supervisor.network.sockets import Sockets
     from pinfold._policy.decisions import Fact
 
 
 class Unix:
-    def __init__(self, judge: "Judge", paths: PathResolver, sockets: "Sockets") -> None:
+    def __init__(self, judge: "Judge", paths: PathResolver, sockets: "Sockets", limits: "Limits | None") -> None:
         self._judge = judge
         self._paths = paths
         self._sockets = sockets
+        self._limits = limits
         self._own: dict[tuple[int, int], str] = {}  # The socket behind each file that the program bound.
 
     def destination(self, call: TrappedCall, name: bytes) -> tuple[int, bytes]:
@@ -60,7 +62,11 @@ class Unix:
             os.chdir(directory if os.access(directory, os.X_OK) else "/")
             # The name as given serves only if it means the same here: /proc/self and /dev/shm do not.
             is_same = os.path.realpath(os.path.dirname(new.text)) == os.path.dirname(new.path)
-            _bind_below(parent, sock, name if is_same else os.fsencode(new.path))
+            spelling = name if is_same else os.fsencode(new.path)
+            if self._limits:
+                self._limits.change_names((new.path,), lambda: _bind_below(parent, sock, spelling), adds=True)
+            else:
+                _bind_below(parent, sock, spelling)
             facts = os.stat(last, dir_fd=parent, follow_symlinks=False)
         finally:
             os.chdir(home if os.path.isdir(home) else "/")
