@@ -8,6 +8,7 @@ import contextlib
 from collections.abc import Sequence
 
 from pinfold import AsyncInterpreter, Policy, SandBoxError, __version__
+from pinfold._workers.host.interpreter.result import shorten
 from pinfold.integrations import _for_models
 from pinfold.integrations._extras import needs_extra
 
@@ -23,9 +24,10 @@ _RUN_PYTHON = "Run Python code. Returns what it prints, the value of its last ex
 
 async def serve(policy: Policy, preload: Sequence[str]) -> None:
     """A host that cannot confine is an error here, before any client is answered."""
+    policy, seconds = _for_models.policy_and_timeout(policy)
     async with contextlib.AsyncExitStack() as stack:
         try:
-            interpreter = await stack.enter_async_context(AsyncInterpreter(policy, preload=preload))
+            interpreter = await stack.enter_async_context(AsyncInterpreter(policy, timeout=seconds, preload=preload))
         except SandBoxError:
             raise
         except Exception as error:  # Whatever a preloaded module raises.
@@ -35,14 +37,13 @@ async def serve(policy: Policy, preload: Sequence[str]) -> None:
 
 def _make_server(interpreter: AsyncInterpreter) -> MCPServer:
     server: MCPServer = MCPServer("pinfold", version=__version__, log_level="WARNING")
-    seconds = _for_models.seconds_for_each_run(interpreter.policy)
 
     async def run_python(code: str) -> CallToolResult:
         try:
-            result = await interpreter.run(code, timeout=seconds)
+            result = await interpreter.run(code)
         except SandBoxError as error:  # The SDK would withhold the cause.
-            raise ToolError(_for_models.shorten(str(error))) from error
-        text = TextContent(type="text", text=_for_models.report(result))
+            raise ToolError(shorten(str(error))) from error
+        text = TextContent(type="text", text=result.text)
         return CallToolResult(content=[text, *_figures(result.images)], is_error=result.error is not None)
 
     async def reset_python() -> str:
@@ -50,7 +51,7 @@ def _make_server(interpreter: AsyncInterpreter) -> MCPServer:
         await interpreter.reset()
         return "The interpreter was reset."
 
-    server.add_tool(run_python, description=f"{_RUN_PYTHON}\n{_for_models.describe(interpreter.policy, seconds)}")
+    server.add_tool(run_python, description=f"{_RUN_PYTHON}\n{interpreter.instructions}")
     server.add_tool(reset_python, structured_output=False)
     return server
 

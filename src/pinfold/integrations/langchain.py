@@ -4,16 +4,27 @@ import os
 from collections.abc import Sequence
 from typing import Any, Self
 
-from pinfold import Interpreter, Policy
+from pinfold import AsyncInterpreter, Interpreter, Policy, RunResult
 from pinfold.integrations import _for_models
 from pinfold.integrations._extras import needs_extra
 
 with needs_extra("langchain"):
     from langchain_core.tools import BaseTool, ToolException
+    from pydantic import BaseModel, Field
 
 __all__ = ["PythonTool"]
 
 _PURPOSE = "Run Python code. Returns what it prints and the value of its last expression."
+
+
+class _Arguments(BaseModel):
+    code: str = Field(description="The Python source to run.")
+
+
+def _message(result: RunResult) -> tuple[str, list[bytes]]:
+    if result.error is not None:
+        raise ToolException(result.text)
+    return result.text, result.images
 
 
 class PythonTool(BaseTool):
@@ -23,7 +34,7 @@ class PythonTool(BaseTool):
     """
 
     _interpreter: Interpreter
-    _seconds: float
+    _async_interpreter: AsyncInterpreter  # The same one.
 
     def __init__(
         self,
@@ -35,22 +46,23 @@ class PythonTool(BaseTool):
     ) -> None:
         if unknown := fields.keys() - type(self).model_fields.keys():  # pydantic would drop a misspelt `policy`.
             raise TypeError(f"PythonTool got an unexpected keyword argument {min(unknown)!r}")
-        interpreter = Interpreter(policy, timeout=timeout, preload=preload)
-        seconds = _for_models.seconds_for_each_run(interpreter.policy, timeout)
+        policy, seconds = _for_models.policy_and_timeout(policy, timeout)
+        interpreter = AsyncInterpreter(policy, timeout=seconds, preload=preload)
         defaults = {
             "name": "run_python",
-            "description": f"{_PURPOSE}\n{_for_models.describe(interpreter.policy, seconds)}",
+            "description": f"{_PURPOSE}\n{interpreter.instructions}",
             "response_format": "content_and_artifact",
             "handle_tool_error": True,
+            "args_schema": _Arguments,
         }
         super().__init__(**defaults | fields)
-        self._interpreter, self._seconds = interpreter.__enter__(), seconds
+        self._interpreter, self._async_interpreter = interpreter._plain.__enter__(), interpreter
 
     def _run(self, code: str) -> tuple[str, list[bytes]]:
-        result = self._interpreter.run(code, timeout=self._seconds)
-        if result.error is not None:
-            raise ToolException(_for_models.report(result))
-        return _for_models.report(result), result.images
+        return _message(self._interpreter.run(code))
+
+    async def _arun(self, code: str) -> tuple[str, list[bytes]]:
+        return _message(await self._async_interpreter.run(code))
 
     def reset(self) -> None:
         """Forget all variables."""

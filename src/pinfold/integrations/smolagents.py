@@ -1,18 +1,24 @@
 """A Python executor for smolagents' `CodeAgent`. The code runs in an `Interpreter`, its tools in the application."""
 
+import contextlib
+import io
 import keyword
 import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from pinfold import Interpreter, Policy, RunResult
+from pinfold._workers.host.interpreter import result as wording
 from pinfold.integrations import _for_models
 from pinfold.integrations._extras import needs_extra
 
 with needs_extra("smolagents"):
+    import PIL.Image
     from smolagents.local_python_executor import CodeOutput, InterpreterError, PythonExecutor
 
 __all__ = ["PinfoldExecutor"]
+
+_MAX_FIGURES, _MAX_PIXELS = 10, 16_000_000
 
 # An answer ends the step, also inside the model's `try ... except Exception`.
 _FINAL_ANSWER = """\
@@ -25,6 +31,7 @@ def final_answer(*args, **kwargs):
 class PinfoldExecutor(PythonExecutor):
     """For `CodeAgent(executor=...)`. `instructions` tells a model what the policy allows.
 
+    With `step_callbacks=[executor.show_figures]` the model sees the figures that its code draws.
     `timeout` is for each step, with the time that its tools take. `preload` is as for `Interpreter`.
     """
 
@@ -35,11 +42,12 @@ class PinfoldExecutor(PythonExecutor):
         timeout: float | None = None,
         preload: Sequence[str] = (),
     ) -> None:
-        self._interpreter = Interpreter(policy, timeout=timeout, preload=preload).__enter__()
-        self._seconds = _for_models.seconds_for_each_run(self._interpreter.policy, timeout)
+        policy, seconds = _for_models.policy_and_timeout(policy, timeout)
+        self._interpreter = Interpreter(policy, timeout=seconds, preload=preload).__enter__()
         self._variables: dict[str, Any] = {}
         self._answers: list[Any] = []
-        self.instructions = _for_models.describe(self._interpreter.policy, self._seconds)
+        self._figures: list[Any] = []  # Of the last step.
+        self.instructions = self._interpreter.instructions
         self.state: dict[str, Any] = {}  # Where CodeAgent looks for the output of a step that failed.
         self.send_tools({})
 
@@ -60,17 +68,26 @@ class PinfoldExecutor(PythonExecutor):
     def __call__(self, code_action: str) -> CodeOutput:
         self._answers.clear()
         self.state.clear()
-        restart = _for_models.problems(RunResult(state_lost=self._prepare({})))
-        result = self._interpreter.run(code_action, timeout=self._seconds)
-        logs = self.state["_print_outputs"] = _for_models.join(restart, _for_models.output(result))
+        restart = wording.problems(RunResult(state_lost=self._prepare({})))
+        result = self._interpreter.run(code_action)
+        logs = self.state["_print_outputs"] = wording.join(restart, wording.output(result))
+        self._figures = _open_images(result.images)
         if result.state_lost:
             self._prepare(self._variables)
         if self._answers:
             return CodeOutput(output=self._answers[0], logs=logs, is_final_answer=True)
         if result.error is not None:
-            raise InterpreterError(_for_models.problems(result))
-        logs = _for_models.join(logs, _for_models.problems(result))
-        return CodeOutput(output=result.value, logs=logs, is_final_answer=False)
+            raise InterpreterError(wording.problems(result))
+        logs = wording.join(logs, wording.side_effects(result), wording.problems(result))
+        is_data = result.value is not None and not (isinstance(result.value, str) and result._value_text)
+        output = self._figures[-1] if self._figures and not is_data else result.value
+        return CodeOutput(output=output, logs=logs, is_final_answer=False)
+
+    def show_figures(self, step: Any, agent: object = None) -> None:
+        """A step callback that adds the step's figures to what the model observes. The model must take images."""
+        figures, self._figures = self._figures, []
+        if figures:
+            step.observations_images = [*(step.observations_images or ()), *figures]
 
     def cleanup(self) -> None:
         """End the sandbox. `with CodeAgent(...)` calls this."""
@@ -87,3 +104,15 @@ class PinfoldExecutor(PythonExecutor):
         if result.error is not None:
             raise result.error
         return was_lost
+
+
+def _open_images(images: list[bytes]) -> list[Any]:
+    """The code chose these bytes, so only the PNG reader sees them, and only those of a sane size."""
+    opened = []
+    for data in images[:_MAX_FIGURES]:
+        with contextlib.suppress(Exception):
+            image = PIL.Image.open(io.BytesIO(data), formats=["PNG"])
+            if image.width * image.height <= _MAX_PIXELS:
+                image.load()
+                opened.append(image)
+    return opened

@@ -23,7 +23,7 @@ class Scripted(Model):
         self.seen = []
 
     def generate(self, messages, **_):
-        self.seen.append(["".join(part["text"] for part in message.content) for message in messages])
+        self.seen.append(["".join(part.get("text", "<image>") for part in message.content) for message in messages])
         return ChatMessage(role="assistant", content=f"Thought: go on.\n<code>\n{self.steps.pop(0)}\n</code>")
 
     def last_seen(self, step):
@@ -69,8 +69,19 @@ def test_the_final_answer_ends_the_step_even_inside_try(tmp_path):
 def test_an_exit_is_no_answer_and_an_answer_must_be_data():
     with make_agent("raise SystemExit", "final_answer(object())", "final_answer(1)") as agent:
         assert agent.run("Answer.") == 1
-    assert "SystemExit" in str(agent.memory.steps[1].error)
+    assert not agent.memory.steps[1].is_final_answer
     assert "object" in str(agent.memory.steps[2].error)
+
+
+def test_a_figure_reaches_the_agent_and_the_model():
+    executor = PinfoldExecutor(Policy.parse("python-import=matplotlib\npython-api=ALLOW:threads"), timeout=100)
+    model = Scripted("import matplotlib.pyplot as plt\nplt.figure(figsize=(2, 1))\nplt.plot([1, 2])", "final_answer(1)")
+    with CodeAgent([], model, executor=executor, step_callbacks=[executor.show_figures], verbosity_level=0) as agent:
+        agent.run("Draw.")
+    drawn, answered = agent.memory.steps[1:]
+    assert drawn.action_output.size == (200, 100) and drawn.observations_images == [drawn.action_output]
+    assert "Figures drawn: 1" in model.last_seen(1) and "<image>" in "".join(model.seen[1])
+    assert not answered.observations_images
 
 
 def test_a_final_answer_tool_of_the_users_is_called():

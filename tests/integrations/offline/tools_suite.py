@@ -74,6 +74,24 @@ def test_the_python_tool_describes_itself_resets_and_closes():
         python.invoke("1")
 
 
+@pytest.mark.parametrize("in_loop", [False, True])
+def test_a_wrong_argument_goes_back_to_the_model(in_loop):
+    with PythonTool(STDLIB) as python:
+        *wrong, right = run_langchain(python, {"source": "1"}, {"code": 1}, {"code": "2", "x": 1}, in_loop=in_loop)
+    assert [(message.status, "code" in message.content) for message in wrong] == [("error", True)] * 2
+    assert right.content == "Value:\n2"
+
+
+def test_cancelling_the_python_tool_stops_the_code():
+    async def main(python):
+        with pytest.raises(TimeoutError):
+            await asyncio.wait_for(python.ainvoke({"code": "kept = 1\nwhile True: pass"}), 0.5)
+        return await asyncio.wait_for(python.ainvoke({"code": "kept"}), 20)
+
+    with PythonTool(STDLIB, timeout=100) as python:
+        assert asyncio.run(main(python)) == "Value:\n1"
+
+
 def test_a_misspelt_argument_does_not_select_another_policy():
     with pytest.raises(TypeError, match="polcy"):
         PythonTool(polcy=STDLIB)

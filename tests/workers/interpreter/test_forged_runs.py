@@ -7,7 +7,7 @@ import pytest
 
 from pinfold import Interpreter, Policy, SandBoxProtocolError
 from pinfold._workers.host.channel import Message
-from pinfold._workers.host.interpreter import interpreter
+from pinfold._workers.host.interpreter import result
 from pinfold._workers.wire.protocol import Answer
 
 TOKEN = "hunter2"
@@ -19,7 +19,7 @@ def test_a_short_list_of_denials_does_not_unfold(kind):
     tracemalloc.start()
     try:
         with pytest.raises(SandBoxProtocolError):
-            interpreter._read_result(Message(Answer.RESULT, (None, None, [LONG[kind]], []), False, 0))
+            result.read_result(Message(Answer.RESULT, (None, None, None, [LONG[kind]], [], False), False, 0))
         assert tracemalloc.get_traced_memory()[1] < 2_000_000
     finally:
         tracemalloc.stop()
@@ -42,6 +42,7 @@ class Row:
 @pytest.mark.kernel
 def test_a_tools_result_does_not_bring_the_values_that_its_methods_name():
     with Interpreter(Policy.parse(""), tools={"find": Row}) as py:
-        assert py.run("find().total()").value == 8
+        with pytest.warns(RuntimeWarning, match="the tool 'find' returned an object of type"):
+            assert py.run("find().total()").value == 8
         assert isinstance(py.run("find().save()").error, NameError)
         assert py.run("row.save()", inputs={"row": Row()}).value == TOKEN

@@ -18,19 +18,6 @@ RULES = "python-import=@stdlib, pandas, matplotlib\npython-api=ALLOW:threads\n"
 POLICY = Policy.parse(RULES)
 
 
-@pytest.fixture(scope="module")
-def shared():
-    with Interpreter(POLICY) as interpreter:
-        yield interpreter
-
-
-@pytest.fixture
-def py(shared):
-    shared.reset()
-    shared.tools.clear()
-    return shared
-
-
 def test_a_run_has_inputs_output_a_value_and_lasting_state(any_provider):
     with Interpreter(Policy.parse(f"{RULES}os-sandbox={any_provider}")) as py:
         result = py.run("total = sum(rows)\nprint('done')\ntotal", inputs={"rows": [1, 2]}, timeout=20)

@@ -1,10 +1,46 @@
-"""The requests that only an `Interpreter` sends."""
+"""The requests that only an `Interpreter` sends.
 
-from typing import NamedTuple
+Each is answered by a `RESULT` that holds the fields of an `Outcome`, also if the code failed. The code's calls of tools
+are the protocol's callbacks. Several may be open at once, and the worker gives its answer only when none is.
+"""
+
+from typing import Any, NamedTuple
+
+WITHDRAW = ""  # As the name in a callback: the open call of that number is no longer wanted. It still gets one reply.
+MAX_OUTPUTS = 1000  # Things displayed in one run.
+
+
+class Parameter(NamedTuple):
+    name: str
+    kind: int  # As in `inspect.Parameter`.
+    default: str | None  # A literal, or "..." for a value that stays in the application.
+    annotation: str | None  # Only to be shown.
+
+
+class Tool(NamedTuple):
+    name: str
+    is_async: bool
+    doc: str | None
+    parameters: tuple[Parameter, ...] | None  # None if the function has no signature.
+    returns: str | None
 
 
 class Run(NamedTuple):
     """Run source as a notebook runs a cell. The pickle holds the inputs."""
 
     source: str
-    tools: list[str]
+    tools: list[Tool]
+    is_watched: bool  # Then no output waits for the end of its line.
+
+
+class StopThreads(NamedTuple):
+    """Follows a request that was interrupted. The value says whether the code's threads have stopped too."""
+
+
+class Outcome(NamedTuple):
+    value: Any
+    value_text: str | None  # The code's own repr of the value, where the application's could differ.
+    failure: dict[str, Any] | None  # The description of an exception.
+    denials: list[tuple[str, ...]]
+    outputs: list[dict[str, str | bytes]]
+    is_cut: bool  # Some outputs were left out.

@@ -1,141 +1,103 @@
-"""The service behind `Interpreter`: runs source in `__main__`, as a notebook runs a cell."""
+"""What surrounds each run: its inputs, interruption and denials, and the answer that reports them."""
 
-import ast
+import builtins
 import contextlib
-import itertools
-import linecache
-import signal
 import sys
-import threading
 import types
 from collections.abc import Callable
-from typing import Any
 
-from pinfold._errors import Denial, SandBoxError, SandBoxProtocolError
+from pinfold._errors import Denial, SandBoxProtocolError
 from pinfold._python import callers, denials
+from pinfold._workers.guest.interpreter import display, figures, interrupts, magics
+from pinfold._workers.guest.interpreter.cells import Cells
+from pinfold._workers.guest.interpreter.streams import Streams
+from pinfold._workers.guest.interpreter.tools import Tools
 from pinfold._workers.guest.link import Pickled, encode_result, unpickle
 from pinfold._workers.guest.worker import Worker
-from pinfold._workers.wire import protocol
 from pinfold._workers.wire.decode import decode
 from pinfold._workers.wire.encode import encode
 from pinfold._workers.wire.error_description import describe
-from pinfold._workers.wire.error_rebuilding import rebuild
 from pinfold._workers.wire.format import HEADER, Unsendable
 from pinfold._workers.wire.framing import Parts, read_header
-from pinfold._workers.wire.interpreter import Run
+from pinfold._workers.wire.interpreter import Outcome, Run, StopThreads
 from pinfold._workers.wire.protocol import Answer
 
 _MAX_DENIALS = 100
-_MAX_REPR = 100_000  # Characters.
 _CHECKED_SIZE = 2**20
-
-images: list[bytes] = []  # Of the current run.
-
-
-def serve(worker: Worker) -> None:
-    worker.serve({Run: Notebook(worker).run})
+_ATOMS = frozenset({type(None), bool, int, float, str})
+_PLAIN = frozenset({bytes, list, tuple, dict, set, frozenset})
 
 
 class Notebook:
     def __init__(self, worker: Worker) -> None:
-        self._worker = worker
-        self._namespace = vars(sys.modules["__main__"])
-        self._numbers = itertools.count(1)
-        self._callback_numbers = itertools.count()
-        self._tools: dict[str, Callable[..., object]] = {}
+        self.namespace = vars(sys.modules["__main__"])
+        self.cells = Cells(self.namespace)
+        self.streams = Streams()
+        self.tools = Tools(worker, self.namespace)
         self._denials: dict[Denial, None] = {}
-        self._talking = threading.RLock()  # One exchange at a time, whichever thread calls a tool.
-        self._is_running = self._is_interruptible = False
+        self._earlier_threads: set[int] = set()
         denials.listen(self._note)
-        signal.signal(signal.SIGINT, self._interrupt)
+        interrupts.listen()
+        vars(builtins)["display"] = display.display
+        display.install()
+        figures.install()
+        magics.install(self.cells.run)
 
     def run(self, request: Run, inputs: Pickled) -> Parts:
+        def work() -> tuple[object, str | None]:
+            self.tools.offer(request.tools)
+            self.streams.pass_on_at_once(request.is_watched)
+            self.namespace.update(unpickle(inputs))
+            try:
+                value = self.cells.run(request.source)
+            except SystemExit as leaving:
+                if leaving.code not in (None, 0):
+                    raise
+                value = None  # As for a script, this is success. `unittest.main()` ends so.
+            except TypeError as error:
+                self.tools.explain(error)
+                raise
+            finally:
+                figures.show_open()
+            return _present(value)
+
+        return self._answer(work)
+
+    def attempt(self, work: Callable[[], object]) -> Parts:
+        """The answer to a request other than a run, whose value is data."""
+        return self._answer(lambda: (work(), None))
+
+    def stop_threads(self, request: StopThreads, _: Pickled) -> Parts:
+        earlier = self._earlier_threads
+        return self.attempt(lambda: interrupts.stop_threads(earlier))
+
+    def _answer(self, work: Callable[[], tuple[object, str | None]]) -> Parts:
         self._denials.clear()
-        images.clear()
-        self._offer(request.tools)
-        signal.signal(signal.SIGINT, self._interrupt)  # The last run may have changed it.
-        value = failure = None
+        interrupts.listen()  # The last run may have changed the handler.
+        self._earlier_threads = interrupts.other_threads()
+        self.tools.begin()
+        value = text = failure = None
         try:
             try:
-                self._is_running = self._is_interruptible = True
-                self._namespace.update(unpickle(inputs))
-                try:
-                    value = self._execute(request.source)
-                finally:
-                    _collect_figures(value)
-                value = _as_data(value)
+                interrupts.are_wanted = True
+                value, text = work()
             finally:
-                self._is_interruptible = False
+                interrupts.are_wanted = False
         except BaseException as error:
-            self._is_interruptible = False
-            value, failure = None, describe(error)
-        with self._talking:
-            self._is_running = False
-        denied = [denial.to_data() for denial in list(self._denials)]
+            interrupts.are_wanted = False
+            value, text, failure = None, None, describe(error)
+        self.tools.end()
+        self.streams.repair()
+        figures.forget_shown()
+        denied: list[tuple[str, ...]] = [denial.to_data() for denial in list(self._denials)]
         try:
-            return encode_result(Answer.RESULT, (value, failure, denied, images))
+            return encode_result(Answer.RESULT, tuple(Outcome(value, text, failure, denied, *display.take())))
         except SandBoxProtocolError as error:  # Each part was within the limits, but not all together.
-            return encode(Answer.RESULT, (None, describe(error), denied, []))
-
-    def _execute(self, source: str) -> object:
-        name = f"<run {next(self._numbers)}>"
-        linecache.cache[name] = (len(source), None, source.splitlines(True), name)
-        tree = compile(source, name, "exec", ast.PyCF_ONLY_AST, dont_inherit=True)
-        assert isinstance(tree, ast.Module)
-        last = tree.body[-1] if tree.body else None
-        pieces: list[tuple[Any, str]] = [(tree, "exec")]
-        if isinstance(last, ast.Expr):
-            tree.body.pop()
-            pieces.append((ast.Expression(last.value), "eval"))
-        value = None
-        for code in [compile(piece, name, mode, ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, True) for piece, mode in pieces]:
-            value = eval(code, self._namespace)
-            if isinstance(value, types.CoroutineType) and value.cr_code is code:
-                value = self._worker.wait_for(value)
-        return value
-
-    def _interrupt(self, *_: object) -> None:
-        """A signal that comes at a bad moment is dropped: the caller sends several."""
-        if self._is_interruptible:
-            raise KeyboardInterrupt
+            return encode(Answer.RESULT, tuple(Outcome(None, None, describe(error), denied, [], True)))
 
     def _note(self, denial: Denial) -> None:
         if len(self._denials) < _MAX_DENIALS and not _is_library_loading():
             self._denials[denial] = None
-
-    def _offer(self, names: list[str]) -> None:
-        for name in self._tools.keys() - names:
-            if self._namespace.get(name) is self._tools.pop(name):
-                del self._namespace[name]
-        for name in names:
-            self._namespace[name] = self._tools.setdefault(name, self._make_tool(name))
-
-    def _make_tool(self, name: str) -> Callable[..., object]:
-        def tool(*args: object, **kwargs: object) -> object:
-            call = protocol.Callback(next(self._callback_numbers), name, args, kwargs)
-            reply, pickled = self._exchange(encode_result(Answer.CALLBACK, tuple(call)))
-            if isinstance(reply, protocol.CallbackInterrupted):
-                raise KeyboardInterrupt
-            if isinstance(reply, protocol.CallbackRaised):
-                raise rebuild(reply.description)
-            return unpickle(pickled)
-
-        tool.__name__ = tool.__qualname__ = name
-        return tool
-
-    def _exchange(self, call: Parts) -> tuple[Any, Pickled]:
-        with self._talking:
-            if not self._is_running:
-                raise SandBoxError("a tool can be called only during a run")
-            if threading.current_thread() is not threading.main_thread():
-                self._worker.link.write(call)
-                return self._worker.link.receive()
-            was_interruptible, self._is_interruptible = self._is_interruptible, False
-            try:
-                self._worker.link.write(call)
-                return self._worker.link.receive()
-            finally:
-                self._is_interruptible = was_interruptible
 
 
 def _is_library_loading() -> bool:
@@ -148,20 +110,19 @@ def _is_library_loading() -> bool:
     return False
 
 
-def _collect_figures(value: object) -> None:
-    if "matplotlib.figure" in sys.modules:
-        from pinfold._workers.guest.interpreter import figures
-
-        figures.collect(value)
-
-
-def _as_data(value: object) -> object:
-    """The value if the caller will accept it, else its repr. A message that the caller refuses would cost the state."""
+def _present(value: object) -> tuple[object, str | None]:
+    """The last value as data and as text. If the caller would refuse it, which costs the state, its text is both."""
+    if type(value) in _ATOMS and sys.getsizeof(value) < _CHECKED_SIZE:
+        return value, None
+    size = None
     with contextlib.suppress(Unsendable, SandBoxProtocolError):
         parts = encode(Answer.RESULT, (value,))
-        if sum(map(len, parts)) < _CHECKED_SIZE:
+        if (length := sum(map(len, parts))) < _CHECKED_SIZE:
             message = bytearray().join(parts)
             decode(memoryview(message)[HEADER.size :], read_header(message[: HEADER.size])[1])
-        return value
-    text = repr(value)
-    return text if len(text) <= _MAX_REPR else f"{text[:_MAX_REPR]}... [cut: {len(text) - _MAX_REPR:,} more characters]"
+        size = length
+    if size is not None and (type(value) in _ATOMS or (type(value) in _PLAIN and size >= _CHECKED_SIZE)):
+        return value, None  # Its repr would be large, and the caller can make it if anyone asks.
+    text = display.text_of(value)
+    display.show_if_rich(value, text)
+    return text if size is None else value, text

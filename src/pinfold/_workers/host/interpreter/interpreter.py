@@ -1,62 +1,50 @@
-"""`Interpreter`: a confined CPython that keeps its variables between runs. `notebook` is its half in the sandbox."""
+"""`Interpreter`: a confined CPython that keeps its variables between runs. `guest/interpreter` is its other half."""
 
 import contextlib
+import contextvars
 import dataclasses
-import inspect
-import keyword
+import os
 import threading
-import time
-from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+import warnings
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
-from pinfold._errors import Denial, SandBoxError, SandBoxProtocolError
-from pinfold._workers.host.channel import Message
-from pinfold._workers.host.deadlines import Expired, check_deadline, deadline, in_thread, is_cancelled, uncancelled
-from pinfold._workers.host.limits import time_limit, timeout_error
-from pinfold._workers.host.results import callback_of
+from pinfold._errors import SandBoxError
+from pinfold._os.launcher.template import Template
+from pinfold._policy import Policy
+from pinfold._workers.host.deadlines import check_deadline, deadline, is_cancelled
+from pinfold._workers.host.interpreter import instructions
+from pinfold._workers.host.interpreter.calls import Calls, OwnLoop
+from pinfold._workers.host.interpreter.exchange import Exchange, OnOutput
+from pinfold._workers.host.interpreter.result import RunResult
+from pinfold._workers.host.interpreter.tools import Toolbox, Tools
+from pinfold._workers.host.limits import time_limit
 from pinfold._workers.host.scopes import policy_for_new_sandbox
-from pinfold._workers.host.shipping.shipper import Shipper
 from pinfold._workers.host.worker import Worker
 from pinfold._workers.host.worker_sandbox import START_SECONDS, ForkServerLost, WorkerSandbox
 from pinfold._workers.wire import protocol
 from pinfold._workers.wire.arguments import PolicyLike, check_preload, check_timeout
-from pinfold._workers.wire.error_description import outline
-from pinfold._workers.wire.error_rebuilding import rebuild, rebuild_denials
-from pinfold._workers.wire.framing import Parts, frame_request
+from pinfold._workers.wire.framing import frame_request
 from pinfold._workers.wire.interpreter import Run
-from pinfold._workers.wire.protocol import Answer, Callback
 
-DEFAULT_OUTPUT = 2**20  # Bytes kept of each stream in one run, where the policy has no limit-output.
-_INTERRUPTS, _SECONDS_BETWEEN_INTERRUPTS = 4, 0.25
-_ENVIRONMENT = {"MPLBACKEND": "module://pinfold._workers.guest.interpreter.figures"}
-_NOTEBOOK = "pinfold._workers.guest.interpreter.notebook"
-_PNG = b"\x89PNG\r\n\x1a\n"
+_SERVICE = "pinfold._workers.guest.interpreter.service"
+_SECONDS_TO_EXIT = 10.0  # At `close`, where there is no timeout.
+_SECONDS_TO_EXIT_AT_RESET = 1.0
 
-Tools = Mapping[str, Callable[..., object]]
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class RunResult:
-    """What one run of an `Interpreter` did."""
-
-    __module__ = "pinfold"
-
-    value: Any = None  # That of the last expression, or its repr if it is not data.
-    stdout: str = ""
-    stderr: str = ""
-    error: Exception | None = None
-    traceback: str = ""  # Of the error, as Python would print it.
-    denials: list[Denial] = dataclasses.field(default_factory=list)  # Also those that the code caught.
-    images: list[bytes] = dataclasses.field(default_factory=list, repr=False)  # matplotlib figures, as PNG.
-    truncated: bool = False  # stdout or stderr was cut.
-    state_lost: bool = False  # The variables of earlier runs are gone.
+# The turns that this thread or task is working for. An async tool inherits them.
+_turns: contextvars.ContextVar[tuple[object, ...]] = contextvars.ContextVar("turns", default=())
+# The event loop of the `AsyncInterpreter` that this thread is working for.
+callers_loop: contextvars.ContextVar[Any] = contextvars.ContextVar("callers_loop", default=None)
+_interpreters: "weakref.WeakSet[Interpreter]" = weakref.WeakSet()
 
 
 class Interpreter:
     """Runs source in a confined CPython whose variables last from one run to the next.
 
-    The code may call the functions in `tools` by name; they run in the application, with data as arguments. `timeout`
-    is the default for each run, in seconds. The modules in `preload` are imported once and survive a `reset`.
+    The code may call the functions in `tools` by name, and await those in `async_tools`; they run in the application,
+    with data as arguments. `timeout` is the default for each run, in seconds. The modules in `preload` are imported
+    once and survive a `reset`; those of a `template` are imported once for all sandboxes.
     """
 
     __module__ = "pinfold"
@@ -66,284 +54,187 @@ class Interpreter:
         policy: PolicyLike | None = None,
         *,
         tools: Tools | None = None,
+        async_tools: Tools | None = None,
         timeout: float | None = None,
         preload: Sequence[str] = (),
+        template: Template | None = None,
     ) -> None:
-        self.policy = policy_for_new_sandbox(policy, "an Interpreter")
-        self.tools = _check_tools(dict(tools or {}))
+        self._policy = policy_for_new_sandbox(policy, "an Interpreter")
+        self.tools, self.async_tools = dict(tools or {}), dict(async_tools or {})
         self._timeout = check_timeout(timeout)
         self._preload = check_preload(preload)
-        self._shipper = Shipper(self.policy, by_value=True, preloaded=self._preload)
-        self._tool_shipper = Shipper(self.policy, by_value=True, preloaded=self._preload, code_only=True)
+        if template is not None and not isinstance(template, Template):
+            raise TypeError(f"template must be a pinfold.Template, not {type(template).__name__}")
+        self._template = template
+        self._toolbox = Toolbox(self._policy, [*self._preload, *(template.preload if template else ())])
+        self._toolbox.describe(self.tools, self.async_tools)
+        self._own_loop = OwnLoop()
         self._lock = threading.RLock()
+        self._turn: object = None
         self._sandbox: WorkerSandbox | None = None
         self._worker: Worker | None = None
-        self._is_running = self._is_closed = False
-        self._wait_for: Callable[[Awaitable[object], float], object] = _wait_on_a_new_loop
+        self._has_run = self._is_loss_untold = self._is_closed = False
+        _interpreters.add(self)
+
+    @property
+    def policy(self) -> Policy:
+        return self._policy
+
+    @policy.setter
+    def policy(self, policy: Policy) -> None:
+        raise AttributeError(
+            "the policy of an Interpreter cannot be changed, as the kernel holds its sandbox to it: make a new "
+            "Interpreter with the other policy. save() and load() carry the variables over"
+        )
+
+    @property
+    def instructions(self) -> str:
+        """The policy and the tools, worded for a language model."""
+        tools = self._toolbox.describe(self.tools, self.async_tools)
+        return instructions.describe(self._policy, self._seconds(None), tools, None)
 
     def __enter__(self) -> Self:
-        with self._lock:
+        with self._take_turn():
             self._ensure_worker()
         return self
 
     def __exit__(self, *exception: object) -> None:
+        if exception and isinstance(exception[1], KeyboardInterrupt):
+            self._has_run = False  # Nobody wants to wait for the code's threads now.
         self.close()
 
-    def run(self, code: str, inputs: Mapping[str, object] | None = None, *, timeout: float | None = None) -> RunResult:
-        """Run `code`, with `inputs` as variables. Whatever the code does is in the result, and is not raised."""
+    def run(
+        self,
+        code: str,
+        inputs: Mapping[str, object] | None = None,
+        *,
+        timeout: float | None = None,
+        on_output: OnOutput | None = None,
+    ) -> RunResult:
+        """Run `code`, with `inputs` as variables. Whatever the code does is in the result, and is not raised.
+
+        `on_output(stream, text)` gets what the code writes to "stdout" or "stderr", as it is written.
+        """
         if not isinstance(code, str):
             raise TypeError(f"code must be a str, not {type(code).__name__}")
-        seconds = time_limit(self.policy, check_timeout(timeout) or self._timeout)
-        _check_names(inputs or (), "input")
-        tools = _check_tools(dict(self.tools))
-        request = frame_request(Run(str(code), list(tools)), self._shipper.pack(dict(inputs or {})))
-        with self._lock:
-            self._refuse_inside_a_tool()
-            was_lost = self._ensure_worker()
-            assert self._worker
-            self._is_running = True
-            try:
-                result = _Run(self._worker, self._tool_shipper, tools, self._wait_for).complete(request, seconds)
-            finally:
-                self._is_running = False
-            if result.state_lost and not is_cancelled():  # Else the next result must say it.
-                self._worker = None
-            return dataclasses.replace(result, state_lost=True) if was_lost else result
+        if on_output is not None and not callable(on_output):
+            raise TypeError("on_output must be a function that takes the stream's name and the text")
+        seconds = self._seconds(timeout)
+        tools, async_tools = dict(self.tools), dict(self.async_tools)
+        run = Run(str(code), self._toolbox.describe(tools, async_tools), on_output is not None)
+        request = frame_request(run, self._toolbox.pack_inputs(inputs or {}))
+        with self._take_turn():
+            exchange = Exchange(self._ensure_worker(), self._calls(tools, async_tools), on_output)
+            self._has_run = True
+            result = exchange.complete(request, seconds)
+            if exchange.listener_error:
+                raise exchange.listener_error
+            if result.state_lost:
+                self._worker, self._is_loss_untold = None, True
+            if self._is_loss_untold:
+                result = dataclasses.replace(result, state_lost=True)
+                self._is_loss_untold = is_cancelled()  # Then nobody reads this result.
+            return result
 
     def reset(self) -> None:
         """Forget all variables, and remove the processes and temporary files that the code made."""
-        with self._lock:
-            self._refuse_inside_a_tool()
-            if self._worker:
-                self._worker.end()
-                self._worker = None
+        with self._take_turn():
+            self._end_worker(_SECONDS_TO_EXIT_AT_RESET)
+            self._is_loss_untold = False
 
     def close(self) -> None:
-        """End the sandbox. A run in another thread ends with a SandBoxCrashError."""
+        """End the code as a script ends, and then the sandbox. A run in another thread gets a SandBoxCrashError."""
         self._is_closed = True
+        try:
+            if self._lock.acquire(blocking=False):
+                try:
+                    seconds = self._seconds(None) or _SECONDS_TO_EXIT
+                    if self._turn is None and not self._end_worker(seconds):
+                        message = f"pinfold: the code's threads or exit handlers were killed after {seconds:g} s"
+                        warnings.warn(message, RuntimeWarning, stacklevel=2)
+                finally:
+                    self._lock.release()
+        finally:
+            self._close_sandbox()
+
+    def _close_sandbox(self) -> None:
         if self._sandbox:
             self._sandbox.close()
         with self._lock:
-            if self._sandbox:  # That run may just have started a new one.
+            if self._sandbox:  # A run in another thread may just have started a new one.
                 self._sandbox.close()
-            if self._worker and not self._is_running:
+            if self._worker and self._turn is None:
                 self._worker.end()
+        self._own_loop.close()
+
+    def _seconds(self, timeout: float | None) -> float | None:
+        return time_limit(self._policy, check_timeout(timeout) or self._timeout)
+
+    def _calls(self, tools: Tools, async_tools: Tools) -> Calls:
+        loop = callers_loop.get()
+        find_loop: Callable[[], Any] = self._own_loop if loop is None else lambda: loop
+        return Calls(self._toolbox, tools, async_tools, find_loop)
 
     def _refuse_inside_a_tool(self) -> None:
-        if self._is_running:
-            raise SandBoxError("a tool cannot use the Interpreter that called it")
+        if self._turn is not None and self._turn in _turns.get():
+            raise SandBoxError("a tool cannot use the Interpreter that called it, and neither can on_output")
 
-    def _ensure_worker(self) -> bool:
-        """Returns whether the last worker was lost unnoticed."""
+    @contextlib.contextmanager
+    def _take_turn(self) -> Iterator[None]:
+        self._refuse_inside_a_tool()
+        with self._lock:
+            check_deadline(deadline(None))  # It may have been cancelled while it waited.
+            self._turn = object()
+            token = _turns.set((*_turns.get(), self._turn))
+            try:
+                yield
+            finally:
+                self._turn = None
+                _turns.reset(token)
+
+    def _ensure_worker(self) -> Worker:
         if self._is_closed:
             raise SandBoxError("this Interpreter is closed")
         if self._worker and self._worker.is_alive:
-            return False
-        lost = self._worker
-        if lost:
-            lost.end()
-        worker = self._fork()
+            return self._worker
+        if self._worker:
+            self._worker.end()
+            self._worker, self._is_loss_untold = None, True
+        worker = self._start_worker()
         worker.ask(protocol.Ping(), seconds=START_SECONDS)  # Not within a run, whose timeout may be short.
-        self._worker = worker
-        return lost is not None
+        self._worker, self._has_run = worker, False
+        return worker
 
-    def _fork(self) -> Worker:
+    def _start_worker(self) -> Worker:
         if self._sandbox:
             with contextlib.suppress(ForkServerLost):
                 return Worker(self._sandbox)
-        self._sandbox = WorkerSandbox(self.policy, _NOTEBOOK, preload=self._preload, environment=_ENVIRONMENT)
+        self._sandbox = WorkerSandbox(self._policy, _SERVICE, preload=self._preload, template=self._template)
         return Worker(self._sandbox)
 
-
-class _Run:
-    def __init__(
-        self, worker: Worker, shipper: Shipper, tools: Tools, wait_for: Callable[[Awaitable[object], float], object]
-    ) -> None:
-        self._worker = worker
-        self._shipper = shipper
-        self._tools = tools
-        self._wait_for = wait_for
-        self._policy = worker.sandbox.policy
-        limit = self._policy.limit("limit-output")
-        self._limit = DEFAULT_OUTPUT if limit is None else int(limit)
-        self._output = [bytearray(), bytearray()]
-        self._cut = [0, 0]
-        self._is_late = False
-        worker.channel.on_output = self._capture
-
-    def complete(self, request: Parts, seconds: float | None) -> RunResult:
+    def _end_worker(self, seconds: float) -> bool:
+        """Returns whether it ended by itself within that time."""
+        worker, self._worker = self._worker, None
+        if worker is None:
+            return True
         try:
-            try:
-                result = _read_result(self._exchange(request, deadline(seconds)))
-            except BaseException as fault:
-                self._worker.fail(fault, seconds)
-            if self._is_late:
-                result = dataclasses.replace(result, value=None, error=timeout_error(self._policy, seconds))
-        except SandBoxError as error:
-            result = RunResult(error=error, state_lost=True)
-        denials, traceback = result.denials, result.traceback
-        if isinstance(result.error, SandBoxError) and result.error.denial and result.error.denial not in denials:
-            denials = [*denials, result.error.denial]
-        if result.error is not None and (self._is_late or result.state_lost):
-            place = traceback.rstrip().removesuffix("KeyboardInterrupt") if self._is_late else ""
-            traceback = f"{place}{type(result.error).__name__}: {result.error}"
-        stdout, stderr = (
-            data.decode(errors="replace") + (f"\n[output cut: {cut:,} more bytes]\n" if cut else "")
-            for data, cut in zip(self._output, self._cut, strict=True)
-        )
-        return dataclasses.replace(
-            result, stdout=stdout, stderr=stderr, truncated=any(self._cut), denials=denials, traceback=traceback
-        )
+            if not (self._has_run and worker.is_alive):
+                return True
+            worker.ask_to_exit()
+            return worker.wait_for_exit(deadline(seconds)) or is_cancelled()
+        finally:
+            worker.end()
 
-    def _capture(self, stream: int, data: bytes) -> None:
-        room = self._limit - len(self._output[stream])
-        self._output[stream] += data[:room]
-        self._cut[stream] += max(0, len(data) - room)
-
-    def _exchange(self, request: Parts, until: float) -> Message:
-        self._worker.sandbox.restart_cpu_count()
-        self._worker.channel.send(request, until)
-        with contextlib.suppress(Expired):
-            return self._serve_tools(until)
-        self._is_late = True
-        with uncancelled():
-            for _ in range(_INTERRUPTS):
-                self._worker.interrupt()
-                with contextlib.suppress(Expired):
-                    return self._serve_tools(deadline(_SECONDS_BETWEEN_INTERRUPTS))
-        raise Expired
-
-    def _serve_tools(self, until: float) -> Message:
-        while (message := self._worker.channel.receive(until)).kind == Answer.CALLBACK:
-            reply = self._call_tool(callback_of(message), until)
-            try:
-                with uncancelled():  # A reply that stopped halfway could not be taken up again.
-                    self._worker.channel.send(reply, max(until, deadline(_INTERRUPTS * _SECONDS_BETWEEN_INTERRUPTS)))
-            except Expired:
-                raise timeout_error(self._policy, None) from None
-        return message
-
-    def _call_tool(self, call: Callback, until: float) -> Parts:
-        try:
-            if self._is_late:
-                raise Expired
-            if call.name not in self._tools:
-                raise NameError(f"there is no tool named {call.name!r}")
-            value = self._tools[call.name](*call.args, **call.kwargs)
-            if inspect.isawaitable(value):
-                value = self._wait_for(value, until)
-            check_deadline(until)
-            return frame_request(protocol.CallbackReturned(call.number), self._shipper.pack(value))
-        except Expired:
-            return frame_request(protocol.CallbackInterrupted(call.number))
-        except Exception as error:  # Its traceback and attributes may hold secrets, so they stay here.
-            return frame_request(protocol.CallbackRaised(call.number, outline(error)))
+    def _leave_to_the_parent(self) -> None:
+        """In a forked copy of the application. Another thread may have held the lock, and the sandbox is not ours."""
+        self._lock, self._turn, self._own_loop = threading.RLock(), None, OwnLoop()
+        self._is_loss_untold |= self._worker is not None and self._has_run
+        self._sandbox = self._worker = None
 
 
-def _read_result(message: Message) -> RunResult:
-    match message.value:
-        case (value, None | dict() as failure, list(denials), list(images)) if (
-            message.kind == Answer.RESULT
-            and not message.has_records
-            and all(isinstance(image, bytes) and image.startswith(_PNG) for image in images)
-        ):
-            error = None if failure is None else rebuild(failure)
-            traceback = failure.get("traceback") if failure else ""
-            with contextlib.suppress(TypeError):
-                return RunResult(
-                    value=value,
-                    error=error,
-                    traceback=traceback.rstrip() if isinstance(traceback, str) else "",
-                    denials=rebuild_denials(denials),
-                    images=images,
-                )
-    raise SandBoxProtocolError("the sandbox sent an invalid result")
+def _after_fork() -> None:
+    for interpreter in list(_interpreters):
+        interpreter._leave_to_the_parent()
 
 
-def _check_names(names: Iterable[object], what: str) -> None:
-    for name in names:
-        if not isinstance(name, str) or not name.isidentifier() or keyword.iskeyword(name):
-            raise ValueError(f"the {what} name {name!r} is not a Python identifier")
-
-
-def _check_tools(tools: dict[str, Callable[..., object]]) -> dict[str, Callable[..., object]]:
-    _check_names(tools, "tool")
-    for name, tool in tools.items():
-        if not callable(tool):
-            raise TypeError(f"the tool {name!r} is not callable; values go in `inputs`")
-    return tools
-
-
-def _wait_on_a_new_loop(awaitable: Awaitable[object], until: float) -> object:
-    """In a thread, because this one may be running a loop already."""
-    import asyncio
-
-    loop = asyncio.new_event_loop()
-    thread = threading.Thread(target=lambda: (loop.run_forever(), loop.close()), name="pinfold", daemon=True)
-    thread.start()
-    try:
-        return _wait_on(loop, awaitable, until)
-    finally:
-        loop.call_soon_threadsafe(loop.call_later, 0.1, loop.stop)  # A cancelled tool gets a moment to clean up.
-
-
-def _wait_on(loop: Any, awaitable: Awaitable[object], until: float) -> object:
-    import asyncio
-    import concurrent.futures
-
-    async def wait() -> object:
-        return await awaitable
-
-    future = asyncio.run_coroutine_threadsafe(wait(), loop)
-    try:
-        while not concurrent.futures.wait([future], max(0, min(0.05, until - time.monotonic()))).done:
-            check_deadline(until)
-        return future.result()
-    finally:
-        future.cancel()
-
-
-class AsyncInterpreter:
-    """`Interpreter` for an event loop. Async tools run on that loop. Cancelling a run interrupts the code."""
-
-    __module__ = "pinfold"
-
-    def __init__(
-        self,
-        policy: PolicyLike | None = None,
-        *,
-        tools: Tools | None = None,
-        timeout: float | None = None,
-        preload: Sequence[str] = (),
-    ) -> None:
-        self._plain = Interpreter(policy, tools=tools, timeout=timeout, preload=preload)
-        self.policy, self.tools = self._plain.policy, self._plain.tools
-
-    async def __aenter__(self) -> Self:
-        await in_thread(self._plain.__enter__)
-        return self
-
-    async def __aexit__(self, *exception: object) -> None:
-        await self.close()
-
-    async def run(
-        self, code: str, inputs: Mapping[str, object] | None = None, *, timeout: float | None = None
-    ) -> RunResult:
-        import asyncio
-
-        loop = asyncio.get_running_loop()
-
-        def run() -> RunResult:
-            with self._plain._lock:
-                check_deadline(deadline(None))  # It may have been cancelled while it waited for its turn.
-                self._plain.tools = self.tools
-                self._plain._wait_for = lambda awaitable, until: _wait_on(loop, awaitable, until)
-                return self._plain.run(code, inputs, timeout=timeout)
-
-        return await in_thread(run)
-
-    async def reset(self) -> None:
-        await in_thread(self._plain.reset)
-
-    async def close(self) -> None:
-        await in_thread(self._plain.close)
+os.register_at_fork(after_in_child=_after_fork)

@@ -1,0 +1,87 @@
+"""Keeps the application's secrets from entering the sandbox by accident, inside an object that it hands in.
+
+Plain data is what the application chose to send. Any other object takes along all that it refers to: a
+`requests.Response` holds its request, and that holds the token. So such an object gets a warning, and its pickle is
+searched for the values of the secret-looking environment variables that the policy does not forward.
+"""
+
+import base64
+import dataclasses
+import enum
+import os
+import urllib.parse
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from pinfold._policy import Policy
+from pinfold._policy.review.risks import is_secret_variable
+from pinfold._workers.wire.kinds import find_kind
+
+_SHORTEST_SECRET = 8  # A shorter value, such as "true", would be found by chance.
+_ATOMS = frozenset({type(None), bool, int, float, str, bytes})
+
+
+def classes_in(value: object) -> tuple[type | None, bool]:
+    """The class of some part that is not data, and whether any part is a record such as a dataclass."""
+    pending: list[Any] = [value]
+    seen: dict[int, object] = {}
+    has_records = False
+    while pending:
+        item = pending.pop()
+        cls = type(item)
+        if cls in _ATOMS or id(item) in seen:
+            continue
+        seen[id(item)] = item
+        parts: Iterable[object] = ()
+        name = f"{cls.__module__.partition('.')[0]}.{cls.__name__}"
+        if isinstance(item, dict | list | tuple | set | frozenset):
+            parts = [*item, *item.values()] if isinstance(item, dict) else item
+            has_records |= cls.__module__ != "builtins"
+        elif dataclasses.is_dataclass(cls) or hasattr(cls, "__pydantic_fields__"):
+            parts, has_records = list(getattr(item, "__dict__", {}).values()), True
+        elif isinstance(item, enum.Enum | str | int | float):
+            has_records = True
+        elif name == "numpy.ndarray":
+            parts = list(item.flat) if item.dtype.hasobject else ()
+        elif not any(find_kind(f"{base.__module__.partition('.')[0]}.{base.__name__}") for base in cls.__mro__):
+            return cls, has_records
+        if not _ATOMS.issuperset(map(type, parts)):
+            pending += parts
+    return None, has_records
+
+
+def withheld_secrets(policy: Policy) -> dict[str, str]:
+    host = dict(os.environ)
+    forwarded = set(policy.environment(host).values())
+    return {
+        name: value
+        for name, value in host.items()
+        if is_secret_variable(name) and len(value) >= _SHORTEST_SECRET and value not in forwarded
+    }
+
+
+def find_secret(policy: Policy, pickled: Iterable[bytes | memoryview]) -> str | None:
+    """The name of a withheld environment variable whose value is in the pickle."""
+    secrets = withheld_secrets(policy)
+    for data in map(bytes, pickled if secrets else ()):
+        for name, value in secrets.items():
+            if any(form in data for form in _forms(value)):
+                return name
+    return None
+
+
+def redact(policy: Policy, text: str) -> str:
+    for name, value in withheld_secrets(policy).items():
+        for form in _forms(value):
+            text = text.replace(os.fsdecode(form), f"[the value of {name}]")
+    return text
+
+
+def _forms(value: str) -> Iterator[bytes]:
+    """As it is, in a URL, and at each possible offset in the base64 of Basic authentication."""
+    data = os.fsencode(value)
+    yield data
+    yield urllib.parse.quote_plus(data).encode()
+    for start in range(3):
+        whole_groups = (len(data) - start) // 3 * 3
+        yield base64.b64encode(data[start : start + whole_groups])
