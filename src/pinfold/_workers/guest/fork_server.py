@@ -2,6 +2,7 @@
 
 import _signal as signal  # `signal` wraps each value in an enum, slowly.
 import contextlib
+import errno
 import os
 import select
 from _socket import AF_UNIX, SHUT_RDWR, SOCK_STREAM, socket
@@ -52,6 +53,11 @@ class ForkServer:
                     _reply(0)
 
     def _fork(self, number: int, descriptors: list[int]) -> bool:
+        if len(descriptors) < 3:  # The kernel drops those that there is no room for.
+            _reply(errno.EMFILE)
+            for descriptor in descriptors:
+                os.close(descriptor)
+            return False
         try:
             pid = os.fork()
         except OSError as error:

@@ -1,5 +1,8 @@
 """A call's time limit, and the errors that say which limit ended it."""
 
+import errno
+import os
+
 from pinfold._errors import Denial, SandBoxCrashError, SandBoxError, SandBoxTimeoutError
 from pinfold._policy import Policy
 
@@ -25,3 +28,14 @@ def limit_error(denial: Denial) -> SandBoxCrashError:
     error = SandBoxCrashError(f"the call was stopped by '{denial.rule}' ({denial.origin})")
     error.denial = denial
     return error
+
+
+def start_error(policy: Policy, number: int) -> SandBoxError:
+    """`number` is the errno of a fork server that could not start a worker."""
+    keys = {errno.EAGAIN: ("limit-processes", "limit-threads"), errno.EMFILE: ("limit-open-files",)}.get(number, ())
+    rules = [f"'{rule.text}' ({rule.origin})" for key in keys if (rule := policy.rule_for(key))]
+    if rules:
+        cause = f"; {' or '.join(rules)} also counts the process that starts the workers"
+    else:
+        cause = "; the host has reached its limit on processes" if number == errno.EAGAIN else ""
+    return SandBoxError(f"cannot start a worker: {os.strerror(number)}{cause}")

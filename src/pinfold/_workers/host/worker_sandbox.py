@@ -21,7 +21,7 @@ from pinfold._os.launcher.template import Template
 from pinfold._policy import Policy
 from pinfold._workers.host.channel import Channel, Closed, socket_pair
 from pinfold._workers.host.deadlines import Expired, deadline, uncancelled
-from pinfold._workers.host.limits import limit_error
+from pinfold._workers.host.limits import limit_error, start_error
 from pinfold._workers.wire.error_rebuilding import rebuild
 from pinfold._workers.wire.framing import frame_request
 from pinfold._workers.wire.protocol import COMMAND, REPLY, Answer, Command, Setup
@@ -155,28 +155,28 @@ class WorkerSandbox:
 
     def _fork(self, server: ForkServer, seconds: float | None) -> Process:
         self.start()
-        with contextlib.ExitStack() as theirs, contextlib.ExitStack() as ours:
-            connection, far_end = socket_pair()
-            ours.enter_context(connection)
-            descriptors, pipes = [theirs.enter_context(far_end).fileno()], []
-            for _ in ("stdout", "stderr"):
-                reader, writer = os.pipe()
-                ours.callback(os.close, reader)
-                theirs.callback(os.close, writer)
-                pipes.append(reader)
-                descriptors.append(writer)
+        connection, far_end = socket_pair()
+        pipes: list[int] = []  # For stdout and for stderr, our end and theirs.
+        try:
+            pipes += os.pipe()
+            pipes += os.pipe()
             with self._lock:
                 number = next(self._numbers)
-                failure = self._command(server, Command.FORK, number, seconds, descriptors)
+                failure = self._command(server, Command.FORK, number, seconds, [far_end.fileno(), *pipes[1::2]])
                 if failure is None:
                     raise ForkServerLost("the sandbox ended before the call could start")
                 if failure:
-                    limit = self.policy.rule_for("limit-processes")
-                    hint = f"; '{limit.text}' also counts the process that starts the workers" if limit else ""
-                    raise SandBoxError(f"cannot start a worker: {os.strerror(failure)}{hint}")
+                    raise start_error(self.policy, failure)
                 self.in_use.add(number)
-            ours.pop_all()
-        return Process(server, number, Channel(connection, pipes))
+            ours, pipes = pipes[::2], pipes[1::2]
+            return Process(server, number, Channel(connection, ours))
+        except BaseException:
+            connection.close()
+            raise
+        finally:
+            far_end.close()
+            for pipe in pipes:
+                os.close(pipe)
 
     def interrupt(self, process: Process) -> None:
         with self._lock:
