@@ -27,6 +27,7 @@ import pydantic
 
 with atheris.instrument_imports(include=["pinfold"]):
     from pinfold._errors import Denial, RulePermissionError, SandBoxProtocolError, sandbox_denials
+    from pinfold._policy import Policy
     from pinfold._workers.host import logs, results
     from pinfold._workers.host.channel import Message
     from pinfold._workers.host.interpreter import interpreter
@@ -58,6 +59,7 @@ class Order(pydantic.BaseModel):
 def annotated() -> list[Order]: ...
 
 
+POLICY = Policy.parse("limit-open-files=50")
 DENIAL = Denial("read", "a", "no rule")
 ERRORS = [
     RulePermissionError(DENIAL),
@@ -87,6 +89,7 @@ RESULTS = [
     [np.ones((2, 2), "f4"), np.array(["a"]), np.array([None]), np.zeros(1, "i1,M8[s]"), np.int8(1)],
     [pd.Timestamp(0, tz="UTC"), pd.Timedelta(1), pd.Period("2024"), pd.Interval(0, 1), pd.NA],
     *(pd.DataFrame({"a": column}) for column in COLUMNS),
+    [pd.array(["a", None], "string[python]"), pd.CategoricalDtype(["a"]), np.dtype("i4,f8")],
     pd.Series([1], pd.MultiIndex.from_tuples([(1, 2)])),
     pd.Series([1, 2], pd.date_range("2024-01-01", periods=2)),
     [Order(points=[Point(Pair(Colour.RED))])],
@@ -115,7 +118,7 @@ def receive(kind, payload, body_size):
     elif kind == RUN:
         interpreter._read_result(message._replace(kind=Answer.RESULT))
     else:
-        results.value_of(message, annotated)
+        results.value_of(message, annotated, POLICY)
 
 
 def test_one_input(data):

@@ -2,6 +2,7 @@
 
 import gzip
 import logging
+import traceback
 import zipfile
 
 import pytest
@@ -50,6 +51,22 @@ def test_a_task_whose_end_hangs_or_crashes_is_no_success():
         crash = pool.submit(run_source, "import atexit, os; atexit.register(os.abort)", "").exception()
     assert (type(hang), "threads" in hang.__notes__[0]) == (pinfold.SandBoxTimeoutError, True)
     assert "SIGABRT" in str(crash)
+
+
+def test_a_limit_that_ends_a_task_is_named(tmp_path):
+    rules = f"py-sandbox=false\nexpose-rw={tmp_path}\nlimit-file-size=1KB\nlimit-open-files=40\nlimit-processes=3"
+    sources = {
+        "def cycle(): pass\nf = open(out, 'w'); f.write('x' * 3000)": "limit-file-size=1KB",
+        "with open(out, 'w') as f: f.write('x' * 3000)": "limit-file-size=1KB",
+        "[open(out) for _ in range(50)]": "limit-open-files=40",
+        "import os, time\nfor _ in range(5): os.fork() or time.sleep(60)": "limit-processes=3",
+    }
+    with Executor(Policy.parse(rules), 1, timeout=20) as pool:
+        for source, rule in sources.items():
+            assert rule in "".join(
+                traceback.format_exception_only(pool.submit(run_source, source, tmp_path / "a").exception())
+            )
+        assert pool.submit(run_source, "open(out, 'w').write('x' * 900)", tmp_path / "a").exception() is None
 
 
 def test_a_blocks_workers_end_as_scripts_do_or_it_says_so(tmp_path, monkeypatch):

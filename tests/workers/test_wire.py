@@ -6,8 +6,10 @@ import datetime as dt
 import decimal
 import enum
 import fractions
+import importlib.util
 import ipaddress
 import pathlib
+import subprocess
 import sys
 import tracemalloc
 import typing
@@ -193,7 +195,10 @@ def frames():
             "string": pd.array(["a", None, ""], "string"),
             "nullable": pd.array([1, None, 3], "Int32"),
             "flag": pd.array([True, None, False], "boolean"),
-            "arrow": pd.array([1.5, None, 2], "float64[pyarrow]"),
+            "python": pd.array(["a", None, ""], "string[python]"),
+            "fraction": pd.array([0.5, None, 3], "Float32"),
+            "day": pd.date_range("2024-03-30", periods=3),
+            **({"arrow": pd.array([1.5, None, 2], "float64[pyarrow]")} if importlib.util.find_spec("pyarrow") else {}),
             "object": [(1, 2), decimal.Decimal(1), None],
             "category": pd.Categorical(["x", "y", "x"], ordered=True),
             "zoned": pd.date_range("2024-03-30", periods=3, tz="Europe/Paris"),
@@ -211,6 +216,20 @@ def test_a_frame_arrives_intact(frame):
     pd.testing.assert_frame_equal(cross(frame), frame)
     for _, column in frame.items():
         pd.testing.assert_series_equal(cross(column), column)
+        pd.testing.assert_extension_array_equal(cross(column.array), column.array)
+        assert type(cross(column.unique())) is type(column.unique())
+    pd.testing.assert_series_equal(cross(frame.dtypes), frame.dtypes)
+
+
+@pytest.mark.slow
+def test_frames_cross_without_pyarrow():
+    code = "import sys, pytest; sys.modules['pyarrow'] = None; sys.exit(pytest.main(sys.argv[1:]))"
+    subprocess.run([sys.executable, "-c", code, "-q", f"{__file__}::test_a_frame_arrives_intact"], check=True)
+
+
+def test_a_long_hourly_series_crosses():
+    index = pd.date_range("1990-01-01", periods=300_000, freq=pd.offsets.Hour())
+    assert cross(pd.Series(0, index)).index.freq == index.freq
 
 
 @pytest.mark.parametrize(
@@ -295,6 +314,8 @@ ATTACKS = {
     "a blob beyond the message": lambda: forged([format.BYTES, 10**9]),
     "a claimed list": lambda: decode(memoryview(b"\x92\xdd\x7f\xff\xff\xff"), 6),
     "nested MessagePack": lambda: decode(memoryview(b"\x92" + b"\x91" * 100_000), 100_001),
+    "a mask that does not fit": lambda: forged_kind("pandas.ExtensionArray", ("masked", BYTES, np.ones(99, bool))),
+    "text that is not": lambda: forged_kind("pandas.ExtensionArray", ("text", np.array([range(9), 1], object), "str")),
     "a column of nulls": lambda: forged_kind("pandas.Series", ("arrow", "", "null", 10**7, [None]), INDEX, [0]),
     "Arrow beyond its data": lambda: forged_kind("pandas.Series", ("arrow", "", "int64", 9, [None, BYTES]), INDEX, [0]),
     "Arrow offsets beyond the text": lambda: forged_kind(

@@ -4,9 +4,11 @@ Taking an interpreter apart writes to all of its memory, and after a fork that c
 steps that a program can notice are made here, and the rest is left to Python only if some object has a finalizer.
 """
 
+import _signal as signal
 import _thread
 import atexit
 import contextlib
+import errno
 import gc
 import io
 import os
@@ -48,8 +50,10 @@ class Ending:
         for file in (*_open_files(objects), *self._files, sys.stdout, sys.stderr):
             try:
                 file.flush()
-            except Exception:
-                pass  # It is closed, or Python will report it.
+            except Exception as error:  # It is closed, or fails as it would at Python's own exit.
+                if getattr(error, "errno", 0) == errno.EFBIG:  # That is a limit, and nothing else would say so.
+                    signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
+                    signal.raise_signal(signal.SIGXFSZ)
 
 
 def _has_libraries(modules: Iterable[str]) -> bool:

@@ -151,7 +151,7 @@ class Executor(concurrent.futures.Executor):
             with contextlib.suppress(OSError, SandBoxError):
                 self._idle.append(self._new_sandbox())
         try:
-            return value_of(message, function)
+            return value_of(message, function, self._policy)
         except (StopIteration, concurrent.futures.CancelledError) as error:  # These would hang or cancel an `await`.
             raise RuntimeError(f"the task raised {type(error).__name__}") from error
 

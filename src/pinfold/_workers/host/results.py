@@ -4,18 +4,24 @@ from collections.abc import Callable
 from typing import Any
 
 from pinfold._errors import SandBoxProtocolError
+from pinfold._policy import Policy
 from pinfold._workers.host import records
 from pinfold._workers.host.channel import Message
+from pinfold._workers.host.limits import name_limit
 from pinfold._workers.wire.error_rebuilding import rebuild
 from pinfold._workers.wire.format import Unsendable
 from pinfold._workers.wire.protocol import Answer, Callback
 from pinfold._workers.wire.tables import Tables
 
 
-def value_of(message: Message, function: object, *, hint_of: Callable[[Any], Any] = lambda hint: hint) -> Any:
+def value_of(
+    message: Message, function: object, policy: Policy, *, hint_of: Callable[[Any], Any] = lambda hint: hint
+) -> Any:
     """What `function` returned, rebuilt by its annotation. Raises what it raised."""
     if message.kind == Answer.ERROR:
-        raise rebuild(message.value)
+        failure = rebuild(message.value)
+        name_limit(failure, policy)
+        raise failure
     if not message.has_records:
         return message.value
     try:

@@ -235,6 +235,8 @@ class WorkerSandbox:
     def explain_death(self, status: int | None) -> SandBoxCrashError:
         if status is None:
             self._lose()
+        if status == -signal.SIGXFSZ and (rule := self.policy.rule_for("limit-file-size")):
+            return limit_error(rule.refuse("limit", "file size"))
         if self._limit_reached:
             return limit_error(self._limit_reached)
         if status is None:

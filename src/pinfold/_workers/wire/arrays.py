@@ -71,7 +71,13 @@ def _cost_of_other(shape: tuple[int, ...], items: list[object] | dict[str, Array
     return 256 + 8 * extent(shape) + copied
 
 
+def _split_dtype(dtype: Any) -> tuple[Array]:
+    """As an empty array, so that only the dtypes which an array may have are ever made."""
+    return (np.empty(0, dtype),)
+
+
 KINDS = {
+    "numpy.dtype": Kind(_split_dtype, (np.ndarray,), lambda array: array.dtype),
     "numpy.ndarray": Kind(_split_other, (tuple, (list, dict)), _build_other, _cost_of_other),  # Objects or fields.
     "numpy.generic": Kind(lambda value: (np.array([value]),), (np.ndarray,), lambda array: array.reshape(())[()]),
 }

@@ -1,7 +1,8 @@
 """pandas objects, column by column.
 
-Text and nullable columns cross as Arrow buffers of a flat type, validated in full. Arrow's IPC format is not used: its
-compression, null arrays and metadata would let a worker choose what the caller allocates and constructs.
+A column crosses in the form in which pandas holds it, so pyarrow is needed only where pandas uses it. Then it is Arrow
+buffers of a flat type, validated in full. Arrow's IPC format is not used: its compression, null arrays and metadata
+would let a worker choose what the caller allocates and constructs.
 """
 
 from typing import Any
@@ -13,12 +14,16 @@ from pinfold._workers.wire.format import Malformed, Unsendable
 from pinfold._workers.wire.kinds import ZONE, Kind, Zone, build_zone, split_zone
 
 _NUMBERS = [f"{sign}Int{bits}" for sign in ("", "U") for bits in (8, 16, 32, 64)]
-_ARROW_BACKED = {"str", "string", "boolean", "Float32", "Float64", *_NUMBERS}
+_ARROW_TEXT = {"str": "str", "string": "string[pyarrow]"}
+_MASKED = {"b": pd.arrays.BooleanArray, "f": pd.arrays.FloatingArray, **dict.fromkeys("iu", pd.arrays.IntegerArray)}
+# Those that are the same step throughout. pandas 2.1 spells them in capitals.
+_FIXED_FREQUENCIES = ("D", "h", "min", "s", "ms", "us", "ns", "H", "T", "S", "L", "U", "N")
 _ARROW_TYPES = {
     *("bool", "float", "double", "string", "large_string", "binary", "large_binary", "date32[day]"),
     *(name.lower() for name in _NUMBERS),
     *(f"{name}[{unit}]" for name in ("timestamp", "duration") for unit in ("s", "ms", "us", "ns")),
 }
+_TEXT = {str, type(None)}
 _OBJECT_COST = 4096  # Of one Series or Index, without its data.
 _MAX_FREQUENCY = 20  # Characters.
 
@@ -26,8 +31,9 @@ Column = tuple[Any, ...]
 
 
 def _split_column(column: Any) -> Column:
-    dtype, values = column.dtype, column.array
-    if isinstance(dtype, np.dtype):
+    """Of a Series, an Index or an extension array."""
+    dtype, values = column.dtype, getattr(column, "array", column)
+    if isinstance(dtype, np.dtype) or type(values) is pd.arrays.NumpyExtensionArray:
         return "numpy", column.to_numpy()
     if isinstance(dtype, pd.CategoricalDtype):
         return "category", values.codes, values.categories, bool(values.ordered)
@@ -37,7 +43,11 @@ def _split_column(column: Any) -> Column:
         return "period", values.asi8, values.freqstr
     if isinstance(dtype, pd.IntervalDtype):
         return "interval", values.left, values.right, values.closed
-    if isinstance(dtype, pd.ArrowDtype) or dtype.name in _ARROW_BACKED:
+    if type(values) in _MASKED.values():
+        return "masked", values.to_numpy(dtype.numpy_dtype, na_value=0), values.isna()
+    if isinstance(dtype, pd.StringDtype) and dtype.storage == "python":
+        return "text", values.to_numpy(object, na_value=None), dtype.name
+    if isinstance(dtype, pd.ArrowDtype | pd.StringDtype):
         pa = _arrow()
         chunks = pa.chunked_array(pa.array(values))
         array = pa.concat_arrays(chunks.chunks or [pa.array([], chunks.type)])  # Also drops a slice's offset.
@@ -52,6 +62,12 @@ def _zone_of(zone: Any) -> Zone:
     if described is None:
         raise Unsendable(f"the time zone {zone!r} has no name: return the column with .dt.tz_convert('UTC') instead")
     return described
+
+
+def _pandas_zone(zone: Zone) -> Any:
+    """Before version 3, pandas makes a pytz zone from a name, and does not take a ZoneInfo for the same."""
+    built = build_zone(zone)
+    return zone if isinstance(zone, str) and int(pd.__version__.partition(".")[0]) < 3 else built
 
 
 def _arrow() -> Any:
@@ -69,11 +85,15 @@ def _build_column(column: Column) -> Any:
         case ("category", np.ndarray(ndim=1) as codes, pd.Index() as categories, bool(ordered)):
             return pd.Categorical.from_codes(codes, categories, ordered)
         case ("zoned", np.ndarray(ndim=1) as values, zone) if values.dtype.kind == "M":
-            return pd.DatetimeIndex(values).tz_localize("UTC").tz_convert(build_zone(zone)).array
+            return pd.DatetimeIndex(values).tz_localize("UTC").tz_convert(_pandas_zone(zone)).array
         case ("period", np.ndarray(ndim=1) as ordinals, str(frequency)) if ordinals.dtype == np.int64:
             return pd.arrays.PeriodArray(ordinals, dtype=pd.PeriodDtype(_short(frequency)))
         case ("interval", pd.Index() as left, pd.Index() as right, str(closed)):
             return pd.arrays.IntervalArray.from_arrays(left, right, closed)
+        case ("masked", np.ndarray(ndim=1) as values, np.ndarray(ndim=1) as mask) if values.dtype.kind in _MASKED:
+            return _MASKED[values.dtype.kind](values, mask)
+        case ("text", np.ndarray(ndim=1) as values, "str" | "string" as name) if set(map(type, values)) <= _TEXT:
+            return pd.array(values, pd.StringDtype("python", **({"na_value": np.nan} if name == "str" else {})))
         case ("arrow", str(dtype), str(name), int(length), list(buffers)) if name in _ARROW_TYPES:
             return _build_arrow(dtype, name, length, buffers)
     raise Malformed("a pandas column of an unknown form")
@@ -81,7 +101,7 @@ def _build_column(column: Column) -> Any:
 
 def _build_arrow(dtype: str, type_name: str, length: int, buffers: list[Any]) -> Any:
     pa = _arrow()
-    if dtype and dtype not in _ARROW_BACKED:
+    if dtype and dtype not in _ARROW_TEXT:
         raise Malformed("a pandas column of an unknown dtype")
     if not all(buffer is None or (type(buffer) is np.ndarray and buffer.dtype == np.uint8) for buffer in buffers):
         raise Malformed("an Arrow buffer that is not bytes")
@@ -90,7 +110,7 @@ def _build_arrow(dtype: str, type_name: str, length: int, buffers: list[Any]) ->
     held += [pa.py_buffer(b"" if buffer is None else buffer) for buffer in data]
     array = pa.Array.from_buffers(pa.type_for_alias(type_name), length, held)
     array.validate(full=True)
-    return (pd.api.types.pandas_dtype(dtype) if dtype else pd.ArrowDtype(array.type)).__from_arrow__(array)
+    return (pd.api.types.pandas_dtype(_ARROW_TEXT[dtype]) if dtype else pd.ArrowDtype(array.type)).__from_arrow__(array)
 
 
 def _cost(*columns: Column) -> int:
@@ -117,7 +137,7 @@ def _cost_of_hashing(labels: Any) -> int:
 
 def _cost_of_frequency(column: Column, frequency: str | None) -> int:
     """pandas checks a calendar's frequency, such as business hours, with a step of Python for each label."""
-    is_fixed = not frequency or frequency.lstrip("-0123456789") in ("D", "h", "min", "s", "ms", "us", "ns")
+    is_fixed = not frequency or frequency.lstrip("-0123456789") in _FIXED_FREQUENCIES
     return 0 if is_fixed else _OBJECT_COST * sum(part.size for part in column if isinstance(part, np.ndarray))
 
 
@@ -158,9 +178,14 @@ def _build_frame(columns: list[Column], index: Any, labels: Any) -> Any:
     return frame
 
 
+def _build_array(column: Column) -> Any:
+    values = _build_column(column)
+    return pd.Series(values, dtype=values.dtype, copy=False).array
+
+
 def _build_timestamp(moment: np.datetime64, zone: Zone) -> Any:
     naive = pd.Timestamp(moment)
-    return naive if zone is None else naive.tz_localize("UTC").tz_convert(build_zone(zone))
+    return naive if zone is None else naive.tz_localize("UTC").tz_convert(_pandas_zone(zone))
 
 
 _INDEX = tuple(
@@ -187,6 +212,13 @@ KINDS = {
         (tuple, list, (str, type(None))),
         lambda column, name, frequency: _build_index(column, name[0], frequency),
         lambda column, _, frequency: _cost(column) + _cost_of_frequency(column, frequency),
+    ),
+    "pandas.ExtensionArray": Kind(lambda values: (_split_column(values),), (tuple,), _build_array, _cost),
+    "pandas.ExtensionDtype": Kind(
+        lambda dtype: (_split_column(pd.array([], dtype)),),  # An empty column carries all of it.
+        (tuple,),
+        lambda column: _build_array(column).dtype,
+        _cost,
     ),
     "pandas.RangeIndex": Kind(
         lambda index: (range(index.start, index.stop, index.step), [index.name]),

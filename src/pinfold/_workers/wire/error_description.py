@@ -60,7 +60,14 @@ def _is_data(value: object) -> bool:
 def _format(error: BaseException) -> str:
     import traceback
 
-    summary = traceback.TracebackException.from_exception(error, lookup_lines=False)
+    try:
+        summary = traceback.TracebackException.from_exception(error, lookup_lines=False)
+    except Exception:  # For a hint, Python 3.15 lists the directories on `sys.path`, which may be refused.
+        frames = [
+            frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith(_PINFOLD)
+        ]
+        last_line = f"{type(error).__name__}: {outline(error)['message']}\n"
+        return "".join(["Traceback (most recent call last):\n", *traceback.format_list(frames), last_line])
     pending = [summary]
     while pending:
         current = pending.pop()

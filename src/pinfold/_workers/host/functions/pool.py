@@ -99,7 +99,7 @@ class Pool:
     def _call(self, call: Call) -> Any:
         worker, message = self._begin(call, protocol.Call)
         self._supply.give_back(worker)
-        return value_of(message, call.function)
+        return value_of(message, call.function, self.policy)
 
     def iterate(self, call: Call, *, has_turn: bool = False) -> Generator[Any, Any, Any]:
         """The generator has a worker to itself until it ends. The timeout holds for each step."""
@@ -111,7 +111,7 @@ class Pool:
         try:
             while message.kind == Answer.YIELD:
                 try:
-                    item = value_of(message, call.function, hint_of=functools.partial(_type_argument, 0))
+                    item = value_of(message, call.function, self.policy, hint_of=functools.partial(_type_argument, 0))
                     step: tuple[()]
                     try:
                         step, value = protocol.SendToGenerator(), (yield item)
@@ -120,10 +120,10 @@ class Pool:
                     pickled = self._pack(worker, value, call.timeout)
                 except BaseException:
                     if worker.is_alive:
-                        value_of(self._ask(worker, protocol.CloseGenerator(), [], call.timeout), None)
+                        value_of(self._ask(worker, protocol.CloseGenerator(), [], call.timeout), None, self.policy)
                     raise
                 message = self._ask(worker, step, pickled, call.timeout)
-            return value_of(message, call.function, hint_of=functools.partial(_type_argument, 2))
+            return value_of(message, call.function, self.policy, hint_of=functools.partial(_type_argument, 2))
         finally:
             supply.give_back(worker)
 
@@ -203,7 +203,7 @@ class Pool:
         a cancellation lets them finish."""
         seconds = time_limit(self.policy, timeout)
         seconds = seconds and max(seconds, START_SECONDS)
-        return value_of(worker.ask(request, pickled, seconds=seconds, grace=START_SECONDS), None)
+        return value_of(worker.ask(request, pickled, seconds=seconds, grace=START_SECONDS), None, self.policy)
 
     def _ask(self, worker: Worker, request: tuple[Any, ...], pickled: Pickled, timeout: float | None) -> Message:
         if worker.has_ended or not worker.sandbox.is_ours:
