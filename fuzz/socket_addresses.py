@@ -1,7 +1,8 @@
-"""Fuzz socket addresses and DNS queries: python fuzz/socket_addresses.py -max_total_time=600
+"""Fuzz socket addresses, DNS queries and netlink requests: python fuzz/socket_addresses.py -max_total_time=600
 
 Any bytes are refused, or give the kernel exactly the address that the policy is asked about, and the resolver exactly
-the name in the query. The standard library's `ipaddress` is the second reader. No socket is opened.
+the name in the query. The standard library's `ipaddress` is the second reader. Of netlink, only the two lists
+of interfaces are ever asked for, with none of the program's bytes. No socket is opened.
 """
 
 import contextlib
@@ -14,6 +15,7 @@ import sys
 import atheris
 
 with atheris.instrument_imports(include=["pinfold"]):
+    from pinfold._os.supervisor.network import interfaces, netlink
     from pinfold._os.supervisor.network.addresses import MAX_LENGTH, Address, unix_address, unix_name
     from pinfold._os.supervisor.network.dns import Query
     from pinfold._policy import Policy
@@ -39,7 +41,8 @@ def check_internet(raw: bytes, is_destination: bool) -> None:
     assert len(address.raw) == {socket.AF_INET: 16, socket.AF_INET6: 28}[raw[0]]
     assert address.raw[:4] == raw[:4]
     assert (ipaddress.ip_address(address.host), address.port) == (host, int.from_bytes(raw[2:4]))
-    assert (address.is_wildcard, address.is_loopback) == (host.is_unspecified, host.is_loopback)
+    detour = Address(address.on_loopback(53), is_destination)
+    assert (detour.raw[0], detour.host, detour.port) == (raw[0], "::1" if host.version == 6 else "127.0.0.1", 53)
     assert host.is_loopback if is_destination and host_in(raw).is_unspecified else host == host_in(raw)
     assert raw[0] == socket.AF_INET or address.raw[4:8] == bytes(4)
     assert Address(address.raw, is_destination).raw == address.raw
@@ -66,8 +69,18 @@ def check_query(message: bytes) -> None:
     count, size = (1, 16) if query.family == socket.AF_INET6 else (2, 4)
     assert struct.unpack("!2s5H", reply[:12]) == (message[:2], 0x8180, 1, count, 0, 0)
     assert reply[12:].startswith(question) and len(reply) == 12 + len(question) + count * (12 + size)
+    assert len(query.reply(0, ANSWERS * 100, 512)) <= 512
     if ONE_DOMAIN.deny_lookup(query.name) is None and not query.name.endswith(".example.test"):
         socket.inet_aton(query.name)  # Only a number needs no rule, since nobody is asked about it.
+
+
+def check_netlink(request: bytes) -> None:
+    def dump(service: int, kind: int, body: bytes) -> list[bytes]:
+        assert service == socket.NETLINK_ROUTE and kind in (18, 22) and not any(body)
+        return [bytes(16)] * 300
+
+    netlink.dump = dump
+    assert all(0 < len(packet) <= 4096 for packet in interfaces.answer(request, 1, only_loopback=False))
 
 
 @contextlib.contextmanager
@@ -88,6 +101,7 @@ def one_input(data: bytes) -> None:
     with may_be_refused():
         check_unix(raw[:MAX_LENGTH])
     check_query(raw)
+    check_netlink(raw)
 
 
 if __name__ == "__main__":

@@ -87,7 +87,8 @@ def test_a_jupyter_kernel_runs_a_notebook(project, loopback_only, provider):
         import json, pathlib, sys, nbclient, nbformat
         spec = pathlib.Path("../jupyter/kernels/confined/kernel.json")
         spec.parent.mkdir(parents=True, exist_ok=True)
-        command = [*sys.argv[2:], "-m", "ipykernel_launcher", "-f", "{connection_file}"]
+        command = [*sys.argv[2:], "--expose-ro={connection_file}"]
+        command += ["-m", "ipykernel_launcher", "-f", "{connection_file}"]
         spec.write_text(json.dumps({"argv": command, "display_name": "confined", "language": "python"}))
         notebook = nbformat.v4.new_notebook(cells=[*map(nbformat.v4.new_code_cell, sys.argv[1].split(";"))])
         nbclient.execute(notebook, kernel_name="confined", allow_errors=True, timeout=50)
@@ -103,9 +104,8 @@ def test_a_jupyter_kernel_runs_a_notebook(project, loopback_only, provider):
         line = loopback_only(["python", "../client.py", cells, *project.command, *command])
         return project.execute(line, env=variables).output.splitlines()
 
-    cells = "x = 6 * 7;print('hello');x"
-    project.write(".py-sandboxes", f"os-sandbox={provider}\n")
-    assert outputs(cells, "learn") == ["hello", "42"]
-    *same, refusal = outputs(f"{cells};open('../secret.txt').read()", "run")
-    assert same == ["hello", "42"]
-    assert refusal.endswith("Error")
+    rules = "preset=agent\nnet=ALLOW|tcp|127.0.0.1|*|IN\npython-api=ALLOW:sys.settrace"
+    project.write(".py-sandboxes", f"os-sandbox={provider}\n{rules}")
+    cells = "x = 6 * 7;print('hello');x;!echo shell;open('../secret.txt').read()"
+    refusal = "RuleFileNotFoundError" if provider == "unshare" else "RulePermissionError"
+    assert outputs(cells, "run")[-4:] == ["hello", "42", "shell", refusal]

@@ -124,11 +124,11 @@ class NameServer:
 
     def _report(self, call: "TrappedCall", query: Query, refusal: Deny) -> None:
         """Resolvers ask for IPv4 and IPv6, and try a name with each search domain. That is all one lookup."""
-        last, self._last_refused = self._last_refused, query
-        if last and last.name == query.name and last.family != query.family:
-            return
-        bare = [query.name.removesuffix(f".{domain}") for domain in search_domains()]
-        if all(map(self._refusal, bare)):
+        last = self._last_refused
+        bare = {query.name.removesuffix(f".{domain}") for domain in search_domains()} - {query.name}
+        is_repeated = last and (last.name in bare or (last.name == query.name and last.family != query.family))
+        if not is_repeated and all(map(self._refusal, bare)):
+            self._last_refused = query
             self._judge.record_denial(call, refusal)
 
 

@@ -94,11 +94,13 @@ class StandIns:
     def handle(self, call: TrappedCall) -> bool:
         """Returns False if the call is left to the other handlers."""
         number, bits = signed(call.arguments[0]), self._plan.stand_in_bits
-        stand_in = self._open.get(procfs.descriptor_name(call.thread, number)) if number & bits == bits else None
+        name = procfs.descriptor_name(call.thread, number) if number & bits == bits else ""
+        stand_in = self._open.get(name)
         if stand_in is None or (call.name.startswith("send") and self._plan.datagrams):
             return False  # Where real datagram sockets exist, no send may be let continue.
         stand_in.call = call
         if call.name.startswith("recv"):
+            self._serve(name)  # The kernel answers netlink during the send, and musl does not wait for more.
             receiving.receive(self._loop, call, self._sockets.take(call), lambda source: stand_in.peer)
         elif call.name.startswith("send"):
             if not stand_in.is_netlink and (raw := _destination_of_send(call)):
@@ -141,6 +143,8 @@ class StandIns:
         with InterruptIfBlocked():  # A socket that was sent along is closed here, and may linger.
             try:
                 request = stand_in.ours.recv(_MAX_REQUEST, _socket.MSG_DONTWAIT)
+            except BlockingIOError:
+                return
             except OSError:
                 request = b""
             if not request:
