@@ -140,3 +140,12 @@ def test_only_routine_probes_are_left_out(action, target, who, is_logged):
     event = Event(action, target, who, Denial(action, target, "no rule"), layer="kernel")
     assert is_harmless(event) != is_logged
     assert not is_harmless(Event(action, target, who, Denial(action, target, "hidden", rule="ignore=*")))
+
+
+@pytest.mark.kernel
+def test_a_log_on_the_standard_error_shares_its_file_with_the_program(project):
+    with (project.root / "errors").open("w") as errors:
+        project.run("import json", options=["--audit-log", "/dev/stderr"], stderr=errors)
+    lines = (project.root / "errors").read_text().splitlines()
+    assert [json.loads(line)["target"] for line in lines if line.startswith("{")] == ["json"]
+    assert "Traceback (most recent call last):" in lines

@@ -40,6 +40,19 @@ class Trial:
         return done.stdout, self.shell(self.program.get("result", ""))
 
 
+@pytest.mark.parametrize(
+    ("name", "policy"),
+    [("pip", "expose-rw=.\npython-api=ALLOW:*"), ("scikit-learn", "expose-ro=./points.csv\npython-api=ALLOW:native")],
+    ids=["pip", "scikit-learn"],
+)
+def test_a_healthy_run_logs_nothing_under_a_policy_written_by_hand(project, name, policy):
+    trial, log = Trial(project, PROGRAMS[name]), project.root / "log"
+    for provider in ("auto", "landlock"):
+        options = f"--os-sandbox={provider}", f"--audit-log={log}", "--python-import=*"
+        assert any(trial.result_of(project.pinfold, "run", *options, policy=policy))
+    assert log.read_text() == ""
+
+
 @pytest.mark.timeout(900)
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_a_popular_program_replays(project, name):

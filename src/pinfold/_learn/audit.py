@@ -7,12 +7,15 @@ import time
 
 from pinfold._errors import SandBoxError, printable
 from pinfold._events import Event
+from pinfold._learn.probes import is_optional_setting
 from pinfold._learn.redaction import Redactor
 from pinfold._policy import Policy
 
 # What one run may add. Past half of it repeats are left out, so that a loop cannot bury a different denial.
 MAX_BYTES = 8 * 1024 * 1024
 _MAX_FIELD = 1024
+# Opened anew, a redirected stream would get a position of its own, and a socket cannot be opened at all.
+_STREAMS = {"/dev/stdout": 1, "/dev/stderr": 2}
 
 
 class AuditLog:
@@ -23,7 +26,8 @@ class AuditLog:
         # An earlier run may have left a link in a writable directory, to make us append to another file.
         no_link = 0 if path.startswith("/dev/") else os.O_NOFOLLOW
         try:
-            self._descriptor = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT | no_link, 0o600)
+            flags = os.O_WRONLY | os.O_APPEND | os.O_CREAT | no_link
+            self._descriptor = os.dup(_STREAMS[path]) if path in _STREAMS else os.open(path, flags, 0o600)
         except OSError as error:
             cause = "it is a symbolic link" if no_link and os.path.islink(path) else error.strerror
             raise SandBoxError(f"cannot write the audit log {path!r}: {cause}") from None
@@ -35,7 +39,7 @@ class AuditLog:
 
     def observe(self, event: Event) -> None:
         denial = event.denial
-        if denial is None:
+        if denial is None or is_optional_setting(event):
             return
         # A limit is reported by the supervisor, once, and is what a flood would most like to hide.
         ends_run = event.layer == "kernel" and denial.action == "limit" and hash(denial) not in self._seen

@@ -22,6 +22,7 @@ _KERNEL_FACTS = (
     "/proc/sys/kernel/ngroups_max /proc/sys/kernel/cap_last_cap /proc/sys/crypto/fips_enabled "
     "/proc/sys/net/core/somaxconn"
 ).split()
+_PIP_SETTINGS = ("/etc/pip.conf", "/etc/xdg/pip/pip.conf")
 # What would be worth an alert from anyone else: each library or program, and its (action, path or program's name).
 _HABITS = {
     # It describes the system in its User-Agent header, and as root it asks who owns the home or what is above it.
@@ -48,6 +49,15 @@ def is_harmless(event: "Event") -> bool:
         if not any(map(os.path.lexists, programs.find(target) if denial.action == "exec" else [target])):
             return True
     return is_routine(denial.action, target, event.who)
+
+
+def is_optional_setting(event: "Event") -> bool:
+    """pip tries the system's settings at each start. They may hold a password, so they are not granted.
+
+    That is no cause for an alert. But it may be why a run fails, so the summary keeps it.
+    """
+    is_plain_read = event.denial is not None and event.denial.action == "read" and not event.denial.rule
+    return is_plain_read and event.target in _PIP_SETTINGS and _library_of(event.who) == "pip"
 
 
 def is_routine(action: str, path: str, who: str) -> bool:
