@@ -117,7 +117,6 @@ INTERNALS = {
     "raw method by pattern": "match '{0}':\n case str(format=f): pass",
     "forward reference": "import typing\ntyping.List['1'].__args__[0].evaluate",
     "metaclass": "class M(type): pass",
-    "engine of a match": "import re\nre.match('', '').re",
     "field name as code": (
         "import dataclasses\n@dataclasses.dataclass\nclass A:\n __annotations__ = {'x=print(1)': int}"
     ),

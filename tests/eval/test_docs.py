@@ -9,7 +9,7 @@ import pytest
 import pinfold
 from pinfold._policy.language.eval_rules import KEYS, PRESETS
 
-PAGE = (Path(__file__).parents[2] / "docs" / "eval.md").read_text()
+PAGE = "".join(page.read_text() for page in sorted((Path(__file__).parents[2] / "docs").glob("eval*.md")))
 EXAMPLES = [
     (re.findall("`(.*?)`", rules), valid, invalid)
     for rules, valid, invalid in re.findall(r"^\| (`eval-\S+=.*`) \| `(.*)` \| `(.*)` \|$", PAGE, re.M)
@@ -33,7 +33,8 @@ def test_example(evaluate, project, rules, valid, invalid):
 
 
 def test_the_python_example():
-    exec(re.search(r"```python\n(.*?)```", PAGE, re.S)[1], {})
+    for example in re.findall(r"```python\n(.*?)```", PAGE, re.S):
+        exec(example, {})
 
 
 def test_the_refusal_is_quoted_exactly(agent):

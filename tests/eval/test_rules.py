@@ -224,3 +224,44 @@ def test_a_lazy_import_is_judged_like_any_other(agent):
             agent(source, "eval-magic=*")
     with pytest.raises(pinfold.EvalInterrupted):
         agent("__lazy_modules__ = ['math']\nfrom math import factorial\nfactorial(10**8)", "eval-magic=*")
+
+
+@pytest.mark.parametrize(
+    "source, rule",
+    [
+        ("'a'.upper()", "eval-attribute=DENY:str-methods"),
+        ("class S(str): pass\n[s.upper() for s in [S()]]", "eval-attribute=upper, DENY:str-methods"),
+        ("range(1).stop", "eval-attribute=DENY:library-methods"),
+        ("(1).__class__", "eval-attribute=DENY:__class__"),
+        ("from random import seed", "eval-import=DENY:random.seed"),
+        ("import random\nrandom.seed", "eval-import=DENY:random.seed"),
+        ("import json", "eval-import=DENY:json.*"),
+        ("list(map(f, [1]))", "eval-call=DENY:f"),
+        ("open(1)", "eval-call=DENY:op*"),
+        ("import math\nmath.sqrt(4)", "eval-call=DENY:sqrt"),
+    ],
+)
+def test_a_deny_holds_however_it_is_spelled(agent, source, rule):
+    agent(source, f=abs, open=abs)
+    with pytest.raises(pinfold.SandBoxError, match="denied by"):
+        agent(source, rule, f=abs, open=abs)
+
+
+def test_a_deny_that_closes_nothing_is_reported():
+    policy = pinfold.Policy.parse("eval-call=DENY:upper, DENY:__import__, DENY:open, DENY:f\neval-import=DENY:JSON")
+    assert [advice.partition("write ")[2] for _, advice in eval_rules.idle_denials(policy)] == [
+        "eval-attribute=DENY:upper",
+        "eval-syntax=DENY:import",
+        "DENY:json",
+    ]
+
+
+def test_naming_a_module_opens_more_of_it_than_the_preset_does(agent):
+    with pytest.raises(pinfold.RuleEvalPermissionError, match="add: eval-import=time"):
+        agent("import time\ntime.sleep(0)")
+    assert agent("import time\ntime.sleep(0)", "eval-import=time") is None
+    preset, named = (
+        eval_rules.eval_rights(pinfold.Policy.parse(f"eval-preset=agent\n{rule}"))[0]
+        for rule in ("", "eval-import=time")
+    )
+    assert preset < named and named - preset == {"eval-import=time"}

@@ -55,7 +55,9 @@ def call_from_source(language: Language, frame: FrameType, name: str, args: tupl
         raise reports.refusal(name, "this code object was never checked")
     code, scope, local = bind_arguments(language, None, name, *args, **kwargs)
     if scope is None:
-        value = language.execute(code.unit, frame.f_globals, _without_guards(frame.f_locals, frame.f_globals))
+        value = language.execute(
+            code.unit, frame.f_globals, _without_guards(frame.f_locals, frame.f_globals), frame.f_builtins
+        )
     else:
         # The source keeps these dictionaries, so they must neither hold the guards nor be able to shadow them.
         value = _on_copies(language.execute, code.unit, scope, local)

@@ -1,16 +1,19 @@
 """One profile of one policy, ready to compile and run source."""
 
 import ast
+import copy
 import functools
 import time
+from collections import ChainMap
 from collections.abc import Callable, Container
 from types import FunctionType, TracebackType
 from typing import Any
 
-from pinfold._errors import Denial, EvalInterrupted
+from pinfold._errors import Denial, EvalInterrupted, SandBoxBaseExceptionError
 from pinfold._eval import reports
 from pinfold._eval.budgets import budget, functions, iterators, operators, text_sizes
 from pinfold._eval.budgets.budget import Budget
+from pinfold._eval.compile import formulas
 from pinfold._eval.compile.checker import Vocabulary
 from pinfold._eval.compile.compiler import Compiler, Unit
 from pinfold._eval.compile.functions import is_inner
@@ -19,14 +22,16 @@ from pinfold._eval.library import builtin_names
 from pinfold._eval.library.stand_ins import make_stand_ins
 from pinfold._eval.permissions import Permissions
 from pinfold._eval.runtime import ownership
-from pinfold._eval.runtime.attributes import Attributes, View, gate
+from pinfold._eval.runtime.attributes import Attributes
 from pinfold._eval.runtime.class_patterns import LazyMatcher
 from pinfold._eval.runtime.modules import Modules
+from pinfold._eval.runtime.views import View, gate
 from pinfold._policy import Policy
 
 # Runs one evaluation in another process. It takes the policy, the source, its names, the profile, the mode, and the
 # limits on time and memory. Workers are built on this layer, so whoever calls the layer supplies this function.
 Isolate = Callable[[Policy, str, dict[str, Any], str, str, float, int], Any]
+KEPT = "<kept>"  # Among the names of an isolated evaluation: the variables to send back with its value.
 
 
 class _LearningBuiltins(dict[str, Any]):
@@ -55,8 +60,8 @@ class Language:
         self.builtins = self._builtins()
         # `comprehension` is a part of other nodes, whose name a group has taken.
         vocabulary = Vocabulary(self.permissions, self.modules, self.attributes, self.builtins, {ast.comprehension})
-        compiler = Compiler(vocabulary)
-        self.compile, self.compile_for = compiler.compile, compiler.compile_for
+        self._compiler = Compiler(vocabulary)
+        self.compile = self._compiler.compile
 
     def _stand_ins(self, module: str) -> dict[str, Any]:
         return self.all_builtins if module == "builtins" else make_stand_ins(self.attributes, module)
@@ -94,6 +99,8 @@ class Language:
             "place": operators.Place,
             "proceed": functions.proceed,
             "read": self.attributes.read,
+            "read key": self.attributes.read_key,
+            "caught": builtin_names.caught,
             "shown": text_sizes.shown,
             "specification": text_sizes.checked_specification,
             "state": budget.state,
@@ -112,6 +119,9 @@ class Language:
         table[ownership.MARK] = True
         return table
 
+    def copy_of_builtins(self) -> dict[str, Any]:
+        return copy.copy(self.builtins)
+
     def check_names(self, unit: Unit, passed: Container[str]) -> None:
         violations = [violation for name, violation in unit.unless_passed if name not in passed]
         if self.learning:
@@ -119,11 +129,11 @@ class Language:
         if violations:
             raise rejection(unit.source, unit.filename, violations)
 
-    def execute(self, unit: Unit, scope: dict[str, Any], local: Any = None) -> Any:
+    def execute(self, unit: Unit, scope: dict[str, Any], local: Any = None, builtins: Any = None) -> Any:
         """Run within the present budget. `scope` must be the source's to keep, since it gets the source's builtins."""
+        scope["__builtins__"] = builtins = builtins or self.builtins
         if unit.unless_passed:
-            self.check_names(unit, {*scope, *(local or ())})
-        scope["__builtins__"] = self.builtins
+            self.check_names(unit, ChainMap(scope, builtins, dict.fromkeys(local or ())))
         if unit.body:
             eval(unit.body, scope, local)
         if unit.function:
@@ -132,17 +142,38 @@ class Language:
 
     def run_isolated(self, isolate: Isolate, unit: Unit, scope: dict[str, Any], mode: str) -> Any:
         self.check_names(unit, scope)
-        used = {name: scope[name] for name in unit.loaded | unit.bound if name in scope}
+        used = {name: scope[name] for name in (*unit.loaded, *unit.bound, KEPT) if name in scope}
         return isolate(self.policy, unit.source, used, self.profile, mode, self.limits.timeout, self.limits.alloc)
 
-    def run(self, unit: Unit, scope: dict[str, Any], local: Any = None) -> Any:
+    def run_private(self, unit: Unit, scope: dict[str, Any], spending: Budget | None = None) -> Any:
+        """Run a unit that was compiled for a private scope, in a new dictionary of the caller's values."""
         if unit.formula:
-            scope["__builtins__"] = self.builtins
-            return eval(unit.formula, scope)
-        spending = Budget(self.limits).begin()
+            if formulas.are_safe(unit.loaded, scope, self.builtins):
+                scope["__builtins__"] = self.builtins
+                return eval(unit.formula, scope)
+            unit = self._compiler.with_guards(unit)
+        if not iterators.LAZY_TYPES.isdisjoint(map(type, scope.values())):
+            scope = {name: iterators.meter(value) for name, value in scope.items()}
+        return self.run_contained(unit, scope, None, spending)
+
+    def run_contained(self, unit: Unit, scope: dict[str, Any], builtins: Any, spending: Budget | None) -> Any:
+        """Run, and let nothing that the source raises pass the caller's `except Exception`, or end a server."""
+        try:
+            return self.run(unit, scope, None, builtins, spending)
+        except Exception:
+            raise
+        except BaseException as error:
+            if type(error) in (BaseException, BaseExceptionGroup, GeneratorExit) or ownership.is_own(error):
+                raise SandBoxBaseExceptionError(f"the source raised {type(error).__name__}") from error
+            raise
+
+    def run(
+        self, unit: Unit, scope: dict[str, Any], local: Any = None, builtins: Any = None, spending: Budget | None = None
+    ) -> Any:
+        spending = (spending or Budget(self.limits)).begin()
         spending.ceiling += 1
         try:
-            value = self.execute(unit, scope, local)
+            value = self.execute(unit, scope, local, builtins)
         except BaseException as error:
             _drop_guard_frames(error)
             if spending.denial and not isinstance(error, (EvalInterrupted, KeyboardInterrupt)):

@@ -27,11 +27,15 @@ class Permissions:
             denial = Denial(
                 "eval", name, f"only an {key} rule with this very name allows it", self.rules.line(key, name)
             )
-        if denial and self.learning and denial.suggestion and all(part.isidentifier() for part in name.split(".")):
-            self.rules.allowed[key].add(name)
-            reports.learn(denial.suggestion)
-            return None
-        return denial
+        return None if denial and denial.suggestion and self.learn(key, name, denial.suggestion) else denial
+
+    def learn(self, key: str, name: str, rule: str = "") -> bool:
+        """Open the name and write its rule, if this is a learning run."""
+        if not self.learning or not all(part.isidentifier() for part in name.split(".")):
+            return False
+        self.rules.add(key, name)
+        reports.learn(rule or self.rules.line(key, name))
+        return True
 
     def require(self, key: str, name: str, *, implied: bool = False) -> None:
         if (key, name, implied) not in self._open:

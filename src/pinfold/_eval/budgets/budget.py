@@ -38,14 +38,14 @@ _CLOCK = starmap(monotonic, repeat(()))
 
 class Budget:
     __slots__ = """
-        ceiling credit denial depth drawn limits memory next_check previous sources started stride timed turns undo
+        ceiling credit denial depth drawn limits memory next_check previous redo sources started stride timed turns undo
     """.split()
     previous: "Budget"
     drawn: int
     sources: tuple[Iterator[Any], ...]
     timed: Iterator[Any]
 
-    def __init__(self, limits: Limits) -> None:
+    def __init__(self, limits: Limits, redo: Callable[[], object] | None = None) -> None:
         self.limits = limits
         self.started = self.next_check = monotonic()
         self.next_check += _INTERVAL
@@ -56,12 +56,16 @@ class Budget:
         self.denial: Denial | None = None
         self.memory: Memory | None = None
         self.turns: Iterator[Any] | None = None
-        self.undo: Callable[[], object] | None = None
+        # A library that changes a setting of the thread puts it back with `undo`, which returns the next `redo`.
+        self.undo: Callable[[], Callable[[], object]] | None = None
+        self.redo = redo
 
     def begin(self) -> "Budget":
         self.previous = state.budget
         self.depth = 1
         state.budget = self
+        if self.redo:
+            self.redo()
         return self
 
     def end(self) -> None:
@@ -70,7 +74,7 @@ class Budget:
         self.memory = None
         if self.undo:
             undo, self.undo = self.undo, None
-            undo()
+            self.redo = undo()
 
     def stop(self, denial: Denial) -> NoReturn:
         if self.denial is None:

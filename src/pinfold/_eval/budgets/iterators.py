@@ -4,39 +4,78 @@ Too many operations drain an iterator to guard them all, but few make one. So ev
 make is metered, and it no longer matters who drains it.
 """
 
+import copy
+import functools
 import itertools
 import operator
 import sys
+from array import array
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import compress
-from types import GeneratorType
-from typing import TYPE_CHECKING, Any, NoReturn
+from types import GeneratorType, GenericAlias
+from typing import Any, NoReturn
 
 from pinfold._eval.budgets.budget import current, reserve, timed_turns, turns
 from pinfold._eval.budgets.operators import count_of
-
-if TYPE_CHECKING:
-    _Compress = compress[Any]
-else:
-    _Compress = compress
+from pinfold._eval.budgets.text_sizes import shown
+from pinfold._eval.disguises import STAND_INS, StandInType, callable_like, class_like, stands_for
 
 
-class Metered(_Compress):
-    __slots__ = ()
+class _Metered(compress, metaclass=StandInType):  # type: ignore[type-arg]
+    """Yields what `_inner` does, and takes a turn for each item, all in C."""
+
+    __slots__ = ("_inner", "_repeated")
+    _inner: Any
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        raise TypeError(f"cannot create {cls.__name__!r} instances")
+
+    def __repr__(self) -> str:
+        shown(getattr(self, "_repeated", None))
+        return repr(self._inner)
+
+    def __copy__(self) -> Any:
+        if type(self._inner).__module__ != "builtins":  # Python 3.14 stopped copying those of itertools.
+            self.__reduce__()
+        return metered(copy.copy(self._inner))
 
     def __reduce__(self) -> NoReturn:  # The inherited one would give `copy` the iterator without its meter.
         raise TypeError(f"cannot copy a {type(self).__name__!r} iterator; use itertools.tee")
 
 
-class Range:
-    """Stands in for `range`, which cannot be subclassed."""
+def _with_meter(cls: type, iterator: Iterator[Any], meter: Iterator[Any]) -> Any:
+    made: Any = compress.__new__(cls, iterator, meter)
+    made._inner = iterator
+    return made
 
+
+@functools.cache
+def _metered_type(kind: type) -> Any:
+    def forward(name: str) -> Callable[..., Any]:
+        return lambda self, *args: next(timed_turns()) and getattr(self._inner, name)(*args)
+
+    methods = {name: forward(name) for name in ("close", "send", "throw") if kind is GeneratorType}
+    return STAND_INS.get(kind) or class_like(kind, (_Metered,), methods, final=True)
+
+
+def metered(iterator: Iterator[Any], meter: Iterator[Any] | None = None) -> Any:
+    """The same iterator, charging for each item. It is of a class of Python's, never of the source's."""
+    return _with_meter(_metered_type(type(iterator)), iterator, meter or timed_turns())
+
+
+def length_hint(value: Any, default: int = 0, /) -> int:
+    """A metered iterator gives no hint itself, because `list` would allocate that much before the first turn."""
+    return operator.length_hint(value._inner if issubclass(type(value), _Metered) else value, default)
+
+
+@stands_for(range, final=True)
+class Range:
     __slots__ = ("_range",)
     _range: range
 
-    def __new__(cls, *args: Any) -> "Range":
-        self = object.__new__(cls)
-        self._range = range(*args)
+    def __new__(cls, *args: Any, **kwargs: Any) -> "Range":
+        self = object.__new__(Range)  # Never of `cls`, whose owner could read the slot.
+        self._range = range(*args, **kwargs)
         return self
 
     # With this, `isinstance(value, range)` holds for the caller.
@@ -45,11 +84,11 @@ class Range:
     stop = property(lambda self: self._range.stop)
     step = property(lambda self: self._range.step)
 
-    def __iter__(self) -> Iterator[int]:
-        return Metered(self._range, turns())
+    def __iter__(self) -> Any:
+        return metered(iter(self._range), turns())
 
-    def __reversed__(self) -> Iterator[int]:
-        return Metered(reversed(self._range), turns())
+    def __reversed__(self) -> Any:
+        return metered(reversed(self._range), turns())
 
     def __len__(self) -> int:
         return len(self._range)
@@ -70,7 +109,9 @@ class Range:
         return int(value in self)
 
     def index(self, value: Any) -> int:
-        return self._range.index(value) if type(value) is int else operator.indexOf(iter(self), value)
+        if type(value) is int:
+            return self._range.index(value)
+        return operator.indexOf(iter(self), value)
 
     def __eq__(self, other: object) -> bool:
         other = unwrap(other)  # Any other class's `__eq__` would be handed the real range.
@@ -90,12 +131,7 @@ class Range:
 
     __deepcopy__ = __copy__
 
-    def __init_subclass__(cls) -> None:
-        raise TypeError("type 'range' is not an acceptable base type")
 
-
-Range.__name__ = Range.__qualname__ = "range"
-Range.__module__ = "builtins"
 Sequence.register(Range)
 
 _ITERTOOLS = [kind for name, kind in vars(itertools).items() if isinstance(kind, type) and name[0] != "_"]
@@ -110,7 +146,7 @@ def meter(value: Any) -> Any:
     """Meter a lazy iterable that comes from outside. Other values pass."""
     if type(value) is range:
         return Range(value.start, value.stop, value.step)
-    return Metered(value, timed_turns()) if type(value) in LAZY_TYPES else value
+    return metered(value) if type(value) in LAZY_TYPES else value
 
 
 def loop(iterable: Any) -> Iterable[Any]:
@@ -141,32 +177,34 @@ _COUNTABLE = sys.maxsize // 2  # Between such bounds, a range has a `len`.
 _TIMED: set[type] = set()
 
 
-def metered_class(real: Any, check: Callable[..., object] | None = None) -> type:
-    """Return a stand-in for an iterator class such as `map`."""
+def _stand_in(real: Any, check: Callable[..., object] | None = None) -> type:
+    """For an iterator class such as `map`."""
 
     def __new__(cls: Any, *args: Any, **kwargs: Any) -> Any:
         if check:
             check(*args, **kwargs)
-        return compress.__new__(cls, real(*args, **kwargs), timed_turns())
+        made = _with_meter(cls, real(*args, **kwargs), timed_turns())
+        if real is itertools.repeat:  # Its `repr` shows the object.
+            made._repeated = args, kwargs
+        return made
 
-    def __init_subclass__(cls: type) -> None:
-        raise TypeError(f"type '{real.__name__}' is not an acceptable base type")
-
-    members = {"__new__": __new__, "__init_subclass__": __init_subclass__, "__module__": real.__module__}
+    members: dict[str, Any] = {"__new__": __new__}
     if real is itertools.chain:
-        members["from_iterable"] = staticmethod(lambda iterables: meter(real.from_iterable(iterables)))
-    stand_in = type(real.__name__, (Metered,), {**members, "__slots__": ()})
-    _TIMED.add(stand_in)
-    return stand_in
+        members["from_iterable"] = callable_like(real.from_iterable, lambda each, /: meter(real.from_iterable(each)))
+    if hasattr(real, "__class_getitem__"):
+        members["__class_getitem__"] = classmethod(GenericAlias)
+    STAND_INS[real] = class_like(real, (_Metered,), members, final=True)
+    _TIMED.add(STAND_INS[real])
+    return STAND_INS[real]
 
 
-_SELF_FEEDING: tuple[type, ...] = (type(iter([])), type(iter(bytearray())))
+_SELF_FEEDING: tuple[type, ...] = (type(iter([])), type(iter(bytearray())), type(iter(array("b"))))
 
 
 def guarded_iter(*args: Any) -> Any:
     iterator = iter(*args)
     # `a.extend(iter(a))` feeds itself for ever, and `iter(int, 1)` never ends.
-    return Metered(iterator, timed_turns()) if len(args) == 2 or type(iterator) in _SELF_FEEDING else iterator
+    return metered(iterator) if len(args) == 2 or type(iterator) in _SELF_FEEDING else iterator
 
 
 def _reserve_slots(*args: Any, **kwargs: Any) -> None:
@@ -174,14 +212,15 @@ def _reserve_slots(*args: Any, **kwargs: Any) -> None:
     reserve(64 * max(map(count_of, (*args, *kwargs.values())), default=0) * len(args))
 
 
-def _tee(iterable: Iterable[Any], n: int = 2, /) -> tuple[Any, ...]:
+def tee(iterable: Iterable[Any], n: int = 2, /) -> tuple[Any, ...]:
     _reserve_slots(n)
-    return itertools.tee(timed_loop(iterable), n)
+    # A tee is copied and not consumed, and draws on a meter already.
+    return itertools.tee(iterable if type(iterable) is _TEE else timed_loop(iterable), n)
 
 
-def itertools_stand_ins() -> dict[str, Any]:
-    tables = ("batched", "combinations", "combinations_with_replacement", "permutations", "product")
-    classes = {
-        kind.__name__: metered_class(kind, _reserve_slots if kind.__name__ in tables else None) for kind in _ITERTOOLS
-    }
-    return {**classes, "tee": _tee}
+_TEE: type = type(itertools.tee(())[0])
+_TABLES = ("batched", "combinations", "combinations_with_replacement", "permutations", "product")
+BUILTIN_ITERATORS = {kind.__name__: _stand_in(kind) for kind in (enumerate, filter, map, zip)}
+ITERTOOLS = {
+    kind.__name__: _stand_in(kind, _reserve_slots if kind.__name__ in _TABLES else None) for kind in _ITERTOOLS
+}

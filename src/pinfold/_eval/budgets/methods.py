@@ -8,15 +8,17 @@ from collections.abc import Callable
 from types import MethodType
 from typing import Any
 
-from pinfold._eval.budgets.budget import allocate, current, reserve, timed_turns
-from pinfold._eval.budgets.iterators import Metered
-from pinfold._eval.budgets.operators import PRICES, count_of, expect_bits, piece, price_rounding
+from pinfold._eval.budgets.budget import allocate, current, reserve
+from pinfold._eval.budgets.iterators import metered, timed_loop
+from pinfold._eval.budgets.operators import PRICES, bits_of, count_of, expect_bits, piece, price_rounding
 from pinfold._eval.budgets.text_sizes import shown, size_of, width_of
+from pinfold._eval.disguises import raise_if_miscalled
 
 Guard = Callable[..., Any]
 _TEXT = ("builtins.str", "builtins.bytes", "builtins.bytearray")
 _NUMBERS = ("builtins.int", "fractions.Fraction")
-_SEQUENCES = (*_TEXT, "builtins.list", "builtins.tuple", "collections.deque")
+_SEQUENCES = (*_TEXT, "builtins.list", "builtins.tuple", "collections.deque", "array.array")
+_STREAMS = ("_io.StringIO", "_io.BytesIO")
 _RANDOM = ("random.Random", "_random.Random")
 
 
@@ -24,7 +26,12 @@ def _sized(size: Callable[..., int]) -> Guard:
     """A guard from a function of the same arguments that gives the size of the result."""
 
     def guard(method: Any, receiver: Any, /, *args: Any, **kwargs: Any) -> Any:
-        return allocate(size(receiver, *args, **kwargs), method, *args, **kwargs)
+        try:
+            needed = size(receiver, *args, **kwargs)
+        except TypeError:
+            raise_if_miscalled(method, args, kwargs)
+            raise
+        return allocate(needed, method, *args, **kwargs)
 
     return guard
 
@@ -39,7 +46,7 @@ def _base(text: Any) -> Any:
 
 def _replaced(text: Any, old: Any, new: Any, /, count: Any = -1) -> int:
     growth = size_of(new) - size_of(old)
-    if growth <= 0:
+    if growth <= 0 or issubclass(type(old), str) != issubclass(type(text), str):  # Python refuses the second.
         return size_of(text)
     found, count = _base(text).count(text, old), count_of(count)
     return int(size_of(text) + growth * (found if count < 0 else min(found, count)))
@@ -61,6 +68,10 @@ def _translate(method: Any, text: str, table: Any, /) -> Any:
 
 
 def _join(method: Any, separator: Any, iterable: Any, /) -> Any:
+    if type(iterable) is not list and not any(
+        "__iter__" in vars(cls) or "__getitem__" in vars(cls) for cls in type(iterable).__mro__[:-1]
+    ):
+        return method(None)  # For Python's own error.
     items = iterable if type(iterable) is list else list(iterable)
     size = sum(map(len if set(map(type, items)) == {str} else size_of, items))
     return allocate(size + size_of(separator) * len(items), method, items)
@@ -71,7 +82,44 @@ def _extend(method: Any, receiver: Any, iterable: Any, /) -> Any:
 
 
 def _iterate(method: Any, receiver: Any, /) -> Any:
-    return Metered(method(), timed_turns())
+    return metered(method())
+
+
+def _seek(method: Any, stream: Any, /, *args: Any) -> Any:
+    position = method(*args)
+    reserve(4 * position)  # The next write fills the gap.
+    return position
+
+
+def _limit_denominator(method: Any, fraction: Any, /, max_denominator: Any = 1000000) -> Any:
+    bits = bits_of(fraction)
+    current().expect_seconds(bits * min(bits, bits_of(max_denominator)) * 1e-10, "this fraction takes too long")
+    return method(max_denominator)
+
+
+def _shuffle(method: Any, generator: Any, /, x: Any) -> Any:
+    """`shuffle` believes the length, which the source can make up."""
+    if type(x) is not list:
+        return method(_Checked(x))
+    current().expect_seconds(len(x) * 5e-7, f"shuffling {len(x):,} items takes too long")
+    return method(x)
+
+
+class _Checked:
+    """A sequence that looks at the clock."""
+
+    def __init__(self, items: Any) -> None:
+        self._items = items
+
+    def __len__(self) -> int:
+        return len(self._items)
+
+    def __getitem__(self, index: int) -> Any:
+        current().check()
+        return self._items[index]
+
+    def __setitem__(self, index: int, item: Any) -> None:
+        self._items[index] = item
 
 
 def _show(method: Any, receiver: Any, /, *specification: Any) -> Any:
@@ -132,18 +180,36 @@ def _build() -> dict[tuple[str, str], Guard]:
         (_TEXT, "join", _join),
         (["builtins.str"], "translate", _translate),
         (["builtins.int"], "to_bytes", _sized(_first_argument)),
-        (_SEQUENCES, "extend extendleft", _extend),
-        (["builtins.list", "builtins.bytearray"], "__iter__", _iterate),
+        (_SEQUENCES, "extend extendleft frombytes fromlist fromunicode", _extend),
+        (["builtins.list", "builtins.bytearray", "array.array"], "__iter__", _iterate),
         (["collections.Counter"], "elements", _iterate),
         ([*containers, *_NUMBERS, "builtins.str", "builtins.float", "builtins.complex"], "__format__", _show),
         (["decimal.Decimal"], "__format__", _show),
         (containers, "__repr__ __str__", _show),
         (_NUMBERS, "__round__", _round),
+        (["_csv.writer"], "writerow", lambda method, _, row, /: method(shown(row))),
+        (["_csv.writer"], "writerows", lambda method, _, rows, /: method(map(shown, timed_loop(rows)))),
+        (
+            ["_io._IOBase", "_io.BytesIO"],
+            "writelines",
+            lambda method, _, lines, /: method(map(piece, timed_loop(lines))),
+        ),
+        (_STREAMS, "write", _extend),
+        (_STREAMS, "seek", _seek),
+        (["fractions.Fraction"], "limit_denominator", _limit_denominator),
+        (_RANDOM, "shuffle", _shuffle),
         (_RANDOM, "getrandbits", _random_bits),
         (_RANDOM, "randbytes", _sized(_first_argument)),
         (_RANDOM, "choices sample", _draw),
     ]
-    for name in ("betavariate", "gammavariate", "lognormvariate", "normalvariate", "vonmisesvariate"):
+    for name in (
+        "betavariate",
+        "binomialvariate",
+        "gammavariate",
+        "lognormvariate",
+        "normalvariate",
+        "vonmisesvariate",
+    ):
         rows.append((_RANDOM, name, _variate(name)))
     for name in PRICES:
         rows.append(((*_SEQUENCES, *_NUMBERS), f"__{name}__ __i{name}__", _operator(name, False)))

@@ -1,7 +1,10 @@
 """The size of text before it is made: padding, format widths, and containers that share their parts."""
 
+import builtins
 import re
+from array import array
 from collections import deque
+from types import SimpleNamespace
 from typing import Any
 
 from pinfold._eval.budgets.budget import SMALL, allocate, current, reserve
@@ -10,13 +13,17 @@ _NUMBER = re.compile(r"\d+")
 _PERCENT = re.compile(r"%[-#0 +]*(\*|\d*)\.?(\*|\d*)")
 _PERCENT_WITH_KEYS = re.compile(r"[%)][-#0 +]*(\*|\d*)\.?(\*|\d*)")
 _SCALARS = frozenset([int, float, bool, complex, type(None)])
-_CONTAINERS: tuple[Any, ...] = (list, tuple, set, frozenset, deque, dict, type({}.values()), type({}.items()))
-_ITEM_SIZES: dict[Any, int] = {str: 1, bytes: 1, bytearray: 1, list: 8, tuple: 8, deque: 8}
+_CONTAINERS: tuple[Any, ...] = (list, tuple, set, frozenset, deque, type({}.values()), type({}.items()))
+_MAPPINGS: tuple[Any, ...] = (dict, vars(builtins).get("frozendict", dict))  # The second is new in Python 3.15.
+_CONTAINERS += (*_MAPPINGS, SimpleNamespace)
+_ITEM_SIZES: dict[Any, int] = {str: 1, bytes: 1, bytearray: 1, list: 8, tuple: 8, deque: 8, array: 8}
 
 
 def size_of(value: Any) -> int:
     """The bytes that a copy of a sequence takes, or 0 for anything else. A subclass's `__len__` is not believed."""
     kind = type(value)
+    if kind is array:
+        return int(len(value) * value.itemsize)
     if kind in _ITEM_SIZES:
         return len(value) * _ITEM_SIZES[kind]
     if kind not in _SCALARS:
@@ -31,16 +38,18 @@ def text_size(value: Any, known: dict[int, int] | None = None) -> int:
     kind = type(value)
     if kind in _SCALARS:
         return value.bit_length() // 4 + 1 if kind is int else 3
-    if issubclass(kind, (str, bytes, bytearray)):
+    if issubclass(kind, (str, bytes, bytearray, array)):
         return size_of(value)
-    base = next((base for base in _CONTAINERS if issubclass(kind, base)), None)
+    base: Any = next((base for base in _CONTAINERS if issubclass(kind, base)), None)
     if base is None and not issubclass(kind, BaseException):
         return 1
     known = {} if known is None else known
     if id(value) not in known:
         known[id(value)] = 1  # What a cycle prints is short.
-        if base is dict:
-            parts = [*dict.keys(value), *dict.values(value)]
+        if base in _MAPPINGS:
+            parts = [*base.keys(value), *base.values(value)]
+        elif base is SimpleNamespace:
+            parts = [vars(value)]
         else:
             parts = list(base.__iter__(value) if base else value.args)
         if len(known) % 64 == 0 or len(parts) > SMALL:

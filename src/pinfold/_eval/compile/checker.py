@@ -62,6 +62,7 @@ class Checker:
         self.nodes: list[Any] = []
         self.loaded: set[str] = set()  # The variables that the source may need to find set, in any of its scopes.
         self.bound: set[str] = set()
+        self.deleted: list[str] = []
         self.imported: set[str] = set()  # The variables that imports set, or "*".
         self.violations: list[Violation] = []
         # Builtins that no rule opens. They are violations unless the caller passes in something of that name.
@@ -121,6 +122,7 @@ class Checker:
                     self.loaded.add(name)
                 if context is not ast.Load:
                     self.bound.add(name)
+                    self.deleted += [name] if context is ast.Del else []
                 if name[0] == "_":
                     self._magic(node, name)
                 elif name in BUILTIN_NAMES and name not in self._open_builtins:

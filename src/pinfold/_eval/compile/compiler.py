@@ -1,9 +1,10 @@
 """From text to a `Unit`: parse, check, rewrite and compile. Units are kept, so the same text is translated once."""
 
 import ast
+import functools
 import itertools
 import linecache
-from collections.abc import Container, Mapping
+from collections.abc import Container
 from types import CodeType
 from typing import Any
 
@@ -32,23 +33,35 @@ class Unit:
     last: CodeType | None = None  # A final expression.
     # In place of all those: the source as it was written, if `formulas` finds that it needs no guard.
     formula: CodeType | None = None
+    guarded: "Unit | None" = None  # For other values, once there have been any.
     called: Container[str] = ()  # Which of `unless_passed` are called.
 
-    def __init__(self, source: str, filename: str, checker: Checker) -> None:
-        self.source, self.filename = source, filename
+    def __init__(self, source: str, mode: str, filename: str, checker: Checker) -> None:
+        self.source, self.mode, self.filename, self.deleted = source, mode, filename, checker.deleted
         self.loaded, self.bound, self.unless_passed = checker.loaded, checker.bound, checker.unless_passed
 
     @property
     def introspects(self) -> bool:
         return not _INTROSPECTION.isdisjoint(self.loaded)
 
-    def globals_used(self, only_later: bool = False) -> set[str]:
-        """The variables that the code looks up in its scope. `only_later` keeps those of its functions and classes."""
-        codes = [code for code in (self.body, self.function, self.last, self.formula) if code]
-        top = len(codes)
+    @functools.cached_property
+    def variables(self) -> set[str]:
+        """Those that the source looks up in its scope, as opposed to the local ones of its functions."""
+        return self._looked_up([self.body, self.function, self.last, self.formula])
+
+    @functools.cached_property
+    def variables_of_functions(self) -> set[str]:
+        """Those of them that it may look up after it has run."""
+        parts = [code for code in (self.body, self.function, self.last) if code]
+        return self._looked_up([each for code in parts for each in code.co_consts])
+
+    def _looked_up(self, codes: list[Any]) -> set[str]:
+        names: set[str] = set()
         for code in codes:
-            codes += [each for each in code.co_consts if type(each) is CodeType]
-        return self.loaded.intersection([name for code in codes[top * only_later :] for name in code.co_names])
+            if type(code) is CodeType:
+                codes += code.co_consts
+                names.update(code.co_names)
+        return names & self.loaded
 
 
 class Compiler:
@@ -62,17 +75,14 @@ class Compiler:
     ) -> Unit:
         """`passed` holds the names that the caller provides. A `private` scope is seen by no other code, ever."""
         key = source, mode, filename, flags, private
-        return self._units.get(key) or self._keep(key, self._translate(passed, None, *key), filename)
-
-    def compile_for(self, source: str, mode: str, names: dict[str, Any]) -> Unit:
-        """Compile for a private scope with these very names. The unit has a `formula` only if that is safe on them."""
-        key: tuple[Any, ...] = source, mode
         unit = self._units.get(key)
-        if unit is None:
-            return self._keep(key, self._translate(names, names, source, mode, "", 0, True), "")
-        if unit.formula and not formulas.are_safe(unit.loaded, names, self._builtins):
-            return self.compile(source, mode, names, private=True)
-        return unit
+        return unit or self._keep(key, self._translate(passed, private, *key), filename)
+
+    def with_guards(self, formula: Unit) -> Unit:
+        """The same source for values on which its `formula` is not safe."""
+        if formula.guarded is None:
+            formula.guarded = self._translate((), False, formula.source, formula.mode, formula.filename, 0, True)
+        return formula.guarded
 
     def _keep(self, key: tuple[Any, ...], unit: Unit, given_filename: str) -> Unit:
         if len(self._units) >= _MAX_UNITS:
@@ -87,7 +97,7 @@ class Compiler:
     def _translate(
         self,
         passed: Container[str],
-        values: Mapping[str, Any] | None,
+        may_be_formula: bool,
         source: str,
         mode: str,
         filename: str,
@@ -106,12 +116,13 @@ class Compiler:
             if checker.violations:
                 builtins = [violation for name, violation in checker.unless_passed if name not in passed]
                 raise rejection(source, filename, checker.violations + builtins)
-            unit = Unit(source, filename, checker)
+            unit = Unit(source, mode, filename, checker)
             if checker.unless_passed:
                 unit.called = {node.id for node in checker.called_names()}
             is_one_expression = mode == "eval" or len(tree.body) == 1
-            if values is not None and is_one_expression and formulas.is_formula(checker.nodes):
-                if formulas.are_safe(unit.loaded, values, self._builtins):
+            if may_be_formula and is_one_expression and formulas.is_formula(checker.nodes):
+                # If these values need the guards, later ones probably do too.
+                if type(passed) is not dict or formulas.are_safe(unit.loaded, passed, self._builtins):
                     tree = tree if mode == "eval" else ast.Expression(tree.body[0].value)
                     unit.formula = compile(tree, filename, "eval", 0, True)
                     return unit

@@ -47,6 +47,7 @@ from pinfold._eval.compile.nodes import (
     statement,
     variable,
 )  # fmt: skip
+from pinfold._eval.library.builtin_names import EXITS
 from pinfold._eval.runtime.attributes import Attributes
 from pinfold._eval.runtime.ownership import ADOPTER
 
@@ -301,6 +302,8 @@ class Rewriter(Builder):
         self._children(node)
         for handler in node.handlers:
             handler.body.insert(0, self._proceed(handler))
+            if handler.type and not self._checker.loaded.isdisjoint(EXITS):
+                handler.type = self.call(handler.type, "caught", handler.type)
         if node.finalbody:
             node.finalbody.insert(0, self._proceed(node.finalbody[0]))
         return node

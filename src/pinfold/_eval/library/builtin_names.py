@@ -6,12 +6,13 @@ from collections.abc import Callable
 from typing import Any
 
 from pinfold._eval.budgets import iterators, operators
-from pinfold._eval.budgets.budget import reserve, timed_turns
+from pinfold._eval.budgets.budget import reserve
 from pinfold._eval.budgets.text_sizes import guarded_format, shown, size_of, text_size
+from pinfold._eval.disguises import REAL_CLASSES, STAND_INS, class_like, like_those_of
 from pinfold._eval.library import numbers
 from pinfold._eval.runtime.attributes import Attributes, exact_name
 from pinfold._eval.runtime.classes import checked_class
-from pinfold._eval.runtime.ownership import source_frame
+from pinfold._eval.runtime.ownership import source_frame, source_made
 from pinfold._policy.language.eval_rules import MATH_NAMES, is_magic
 
 BUILTIN_NAMES = frozenset(name for name in vars(builtins) if name[0] != "_") - {"True", "False", "None"}
@@ -30,13 +31,23 @@ def _sum(iterable: Any, /, start: Any = 0) -> Any:
     if type(start) in (int, float):
         return sum(iterable, start)
     # Adding up sequences copies the total at each step.
-    return sum(iterators.Metered(iterable, timed_turns()), start)
+    return sum(iterators.timed_loop(iterable), start)
 
 
-def _named(name: str, function: Any) -> Any:
-    if not isinstance(function, type):
-        function.__name__ = function.__qualname__ = name
-    return function
+def _exit_class(real: type) -> Any:
+    """The source raises a subclass, which tells its exits from the host's own, such as Ctrl-C."""
+    STAND_INS[real] = source_made(class_like(real, (real,), {}))
+    return STAND_INS[real]
+
+
+EXITS = {real.__name__: _exit_class(real) for real in (KeyboardInterrupt, SystemExit)}
+
+
+def caught(classes: Any) -> Any:
+    """What an `except` clause names: an exit class stands for the real one."""
+    if type(classes) is tuple:
+        return tuple(map(caught, classes))
+    return REAL_CLASSES[classes] if any(classes is each for each in EXITS.values()) else classes
 
 
 _SHARED: dict[str, Any] = {
@@ -51,7 +62,8 @@ _SHARED: dict[str, Any] = {
     "repr": lambda value, /: repr(shown(value)),
     "round": operators.guarded_round,
     "sum": _sum,
-    **{kind.__name__: iterators.metered_class(kind) for kind in (enumerate, filter, map, zip)},
+    **iterators.BUILTIN_ITERATORS,
+    **EXITS,
 }
 
 
@@ -112,9 +124,7 @@ def _stand_ins(attributes: Attributes, run_text: RunText) -> dict[str, Any]:
 
 def all_builtins(attributes: Attributes, run_text: RunText) -> dict[str, Any]:
     """Everything that `eval-call` can name."""
-    stand_ins = {
-        name: _named(name, function) for name, function in {**_SHARED, **_stand_ins(attributes, run_text)}.items()
-    }
+    stand_ins = like_those_of(builtins, {**_SHARED, **_stand_ins(attributes, run_text)})
     mathematics = {name: numbers.MATH.get(name) or getattr(math, name) for name in MATH_NAMES}
     real = {name: value for name, value in vars(builtins).items() if name in BUILTIN_NAMES}
     return {**mathematics, "math": math, **real, **stand_ins}

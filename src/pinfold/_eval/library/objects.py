@@ -13,6 +13,8 @@ from unicodedata import normalize
 
 from pinfold._eval.budgets.budget import current
 from pinfold._eval.budgets.iterators import timed_loop
+from pinfold._eval.budgets.text_sizes import shown
+from pinfold._eval.disguises import callable_like
 from pinfold._eval.reports import refusal
 from pinfold._eval.runtime.attributes import Attributes
 from pinfold._eval.runtime.classes import METACLASSES, check_bases
@@ -51,8 +53,16 @@ def typing_stand_ins(attributes: Attributes) -> dict[str, Any]:
     vars(named_tuple)["__mro_entries__"] = lambda bases: vars(typing)["NamedTuple"].__mro_entries__(
         tuple(typing.NamedTuple if base is named_tuple else base for base in bases)
     )
+
+    def vetted(value: Any) -> Any:
+        """An alias holds real classes, such as `type`."""
+        return type(value)(map(vetted, value)) if type(value) in (list, tuple) else attributes.vet(value)
+
     return {
         **{name: _for_own(getattr(typing, name)) for name in markers},
+        "assert_never": lambda arg, /: typing.assert_never(shown(arg)),
+        "get_args": lambda tp: vetted(typing.get_args(tp)),
+        "get_origin": lambda tp: vetted(typing.get_origin(tp)),
         "NamedTuple": named_tuple,
         "overload": lambda function, /: function,  # The real one keeps every function in a table of the host's.
     }
@@ -189,7 +199,7 @@ def dataclasses_stand_ins(attributes: Attributes) -> dict[str, Any]:
 
     def dataclass(cls: Any = None, /, **options: Any) -> Any:
         if cls is None:
-            return lambda cls: dataclass(cls, **options)
+            return callable_like(dataclasses.dataclass(**options), lambda cls: dataclass(cls, **options))
         _require_own(cls, "dataclass")
         if len(_annotations(cls)) > _MAX_FIELDS:
             raise ValueError(f"a dataclass may have at most {_MAX_FIELDS} fields")

@@ -3,20 +3,22 @@
 import functools
 import re
 from collections.abc import Callable, Iterator
+from types import GenericAlias
 from typing import Any
 
 import regex
 
 from pinfold._eval.budgets.budget import current, reserve
 from pinfold._eval.budgets.text_sizes import size_of
+from pinfold._eval.disguises import stands_for
 from pinfold._eval.library import regex_translation
 from pinfold._eval.runtime.attributes import Attributes
-from pinfold._eval.runtime.classes import STAND_INS
 
 _MAX_LENGTH = 20_000  # Compiling is Python code that cannot be interrupted.
 _BYTES_PER_NODE = 300
 _NODES_PER_BOUNDARY = 16  # It is written out as three lookarounds.
 _SECONDS_PER_CHARACTER = 4e-6  # To compile.
+_NOTHING: dict[type, Any] = {str: re.compile(""), bytes: re.compile(b"")}
 _PARSER: Any = vars(re)["_parser"]
 
 
@@ -49,20 +51,76 @@ def _in_time(operation: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
                 budget.exceed("eval-timeout", budget.limits.timeout, "a regular expression has used up its time")
 
 
-class Pattern:
-    __module__ = "re"
-    __class_getitem__ = classmethod(lambda cls, _: cls)
+def _forwarded(name: str) -> Any:
+    return lambda self, *args, **kwargs: getattr(self._found, name)(*args, **kwargs)
 
-    def __init__(self, pattern: Any, flags: int = 0) -> None:
-        if size_of(pattern) > _MAX_LENGTH:
-            raise re.error(f"the pattern is longer than {_MAX_LENGTH:,} characters")
-        if not isinstance(pattern, (str, bytes)):
-            raise TypeError("first argument must be string or compiled pattern")
-        exact = str.__str__(pattern) if isinstance(pattern, str) else bytes(memoryview(pattern))
-        self._checked, source, nodes = _translate(exact, int(flags) & ~re.DEBUG)
-        reserve(nodes * _BYTES_PER_NODE if nodes > 1000 else 0)
-        current().expect_seconds(len(source) * _SECONDS_PER_CHARACTER, "a pattern takes too long to compile")
-        self._engine: Any = regex.compile(source, cache_pattern=nodes < 1000)
+
+@stands_for(re.Match, final=True)
+class Match:
+    """The engine's own match would lead to its pattern, which cannot be stopped."""
+
+    __slots__ = ("_found", "_pattern")
+    _found: Any
+    _pattern: "Pattern"
+    __class__ = property(lambda self: re.Match)  # With this, `isinstance(value, re.Match)` holds for the caller.
+    __class_getitem__ = classmethod(GenericAlias)  # type: ignore[var-annotated]
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        raise TypeError("cannot create 're.Match' instances")
+
+    end, group, groupdict, groups, span, start = map(_forwarded, "end group groupdict groups span start".split())
+    endpos = property(lambda self: self._found.endpos)
+    lastindex = property(lambda self: self._found.lastindex)
+    pos = property(lambda self: self._found.pos)
+    regs = property(lambda self: self._found.regs)
+    string = property(lambda self: self._found.string)
+    re = property(lambda self: self._pattern)
+
+    @property
+    def lastgroup(self) -> str | None:
+        names = self._pattern.groupindex
+        return next((name for name in names if names[name] == self._found.lastindex), None)
+
+    def __getitem__(self, group: Any) -> Any:
+        return self._found.group(group)
+
+    def expand(self, template: Any) -> Any:
+        return self._pattern._expander(template)(self._found)
+
+    def __repr__(self) -> str:
+        return f"<re.Match object; span={self._found.span()}, match={self._found.group()[:50]!r:.50}>"
+
+    def __copy__(self, memo: object = None) -> "Match":
+        return self
+
+    __deepcopy__ = __copy__
+
+
+@stands_for(re.Pattern, final=True)
+class Pattern:
+    __slots__ = ("_checked", "_engine")
+    _checked: Any
+    _engine: Any
+    __class__ = property(lambda self: re.Pattern)
+    __class_getitem__ = classmethod(GenericAlias)  # type: ignore[var-annotated]
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        raise TypeError("cannot create 're.Pattern' instances")
+
+    def __copy__(self, memo: object = None) -> "Pattern":
+        return self
+
+    __deepcopy__ = __copy__
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return re.compile, (self.pattern, self.flags)
+
+    def _match(self, found: Any) -> Any:
+        if found is None:
+            return None
+        match = object.__new__(Match)
+        match._found, match._pattern = found, self
+        return match
 
     pattern = property(lambda self: self._checked.pattern)
     flags = property(lambda self: self._checked.flags)
@@ -73,27 +131,38 @@ class Pattern:
         return repr(self._checked)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Pattern) and self._checked == other._checked
+        if type(other) is Pattern:
+            other = other._checked
+        return type(other) is re.Pattern and self._checked == other
 
     def __hash__(self) -> int:
         return hash(self._checked)
 
-    def __init_subclass__(cls) -> None:
-        raise TypeError("type 're.Pattern' is not an acceptable base type")
-
     def match(self, string: Any, pos: int = 0, endpos: int | None = None) -> Any:
-        return _in_time(self._engine.match, string, *_span(pos, endpos))
+        return self._match(_in_time(self._engine.match, self._text(string), *_span(pos, endpos)))
+
+    if hasattr(re, "prefixmatch"):  # Python 3.15's name for `match`.
+        prefixmatch = lambda self, *args, **kwargs: self.match(*args, **kwargs)  # noqa: E731
 
     def fullmatch(self, string: Any, pos: int = 0, endpos: int | None = None) -> Any:
-        return _in_time(self._engine.fullmatch, string, *_span(pos, endpos))
+        return self._match(_in_time(self._engine.fullmatch, self._text(string), *_span(pos, endpos)))
 
     def search(self, string: Any, pos: int = 0, endpos: int | None = None) -> Any:
-        return _in_time(self._engine.search, string, *_span(pos, endpos))
+        return self._match(_in_time(self._engine.search, self._text(string), *_span(pos, endpos)))
 
     def finditer(self, string: Any, pos: int = 0, endpos: int | None = None) -> Iterator[Any]:
+        return iter(functools.partial(next, self._matches(self._text(string), pos, endpos), None), None)
+
+    def _text(self, string: Any) -> Any:
+        """Pass what is to be searched, or raise the error that `re` has for it."""
+        if type(string) is not type(self._checked.pattern):
+            _NOTHING[type(self._checked.pattern)].match(string)
+        return string
+
+    def _matches(self, string: Any, pos: int, endpos: int | None) -> Iterator[Any]:
         found = _in_time(self._engine.search, string, *_span(pos, endpos))
         while found:
-            yield found
+            yield self._match(found)
             # After an empty match the next one may start at the same place, if it is not empty too.
             found = _in_time(self._following, string, found, endpos)
 
@@ -107,7 +176,7 @@ class Pattern:
 
         def collect(timeout: float) -> list[Any]:
             budget, matches = current(), []
-            for found in self._engine.finditer(string, *span, timeout=timeout):
+            for found in self._engine.finditer(self._text(string), *span, timeout=timeout):
                 budget.check()
                 matches.append(found)
                 if len(matches) == count:
@@ -118,8 +187,8 @@ class Pattern:
 
     def findall(self, string: Any, pos: int = 0, endpos: int | None = None) -> list[Any]:
         if not self.groups:  # The matches do not overlap, so the result is no larger than the text.
-            return list(_in_time(self._engine.findall, string, *_span(pos, endpos)))
-        budget, empty, results = current(), string[:0], []
+            return list(_in_time(self._engine.findall, self._text(string), *_span(pos, endpos)))
+        budget, empty, results = current(), self._text(string)[:0], []
         for found in self._scan(string, 0, _span(pos, endpos)):
             budget.check()
             results.append(found.groups(empty) if self.groups > 1 else found.groups(empty)[0])
@@ -134,7 +203,7 @@ class Pattern:
         return [*parts, string[position:]]
 
     def subn(self, repl: Any, string: Any, count: int = 0) -> tuple[Any, int]:
-        expand = repl if callable(repl) else self._expander(repl)
+        expand: Any = (lambda found: repl(self._match(found))) if callable(repl) else self._expander(repl)
         matches, position, size, parts = self._scan(string, count), 0, 0, []
         for found in matches:
             text = expand(found)
@@ -161,20 +230,32 @@ class Pattern:
         return self.subn(repl, string, count)[0]
 
 
-STAND_INS[re.Pattern] = Pattern
-
-
 def _span(pos: int, endpos: int | None) -> tuple[int, int | None]:
     """To `regex` a negative position counts from the end. To `re` it is the start."""
     return max(pos, 0), None if endpos is None else max(endpos, 0)
 
 
 def _compile(pattern: Any, flags: int = 0) -> Pattern:
-    if not isinstance(pattern, (Pattern, re.Pattern)):
-        return Pattern(pattern, flags)
-    if flags:
-        raise ValueError("cannot process flags argument with a compiled pattern")
-    return pattern if isinstance(pattern, Pattern) else Pattern(pattern.pattern, pattern.flags)
+    if type(pattern) is Pattern or type(pattern) is re.Pattern:
+        if flags:
+            raise ValueError("cannot process flags argument with a compiled pattern")
+        return pattern if type(pattern) is Pattern else _compile(pattern.pattern, pattern.flags)
+    if size_of(pattern) > _MAX_LENGTH:
+        raise re.error(f"the pattern is longer than {_MAX_LENGTH:,} characters")
+    if not issubclass(type(pattern), (str, bytes)):
+        raise TypeError("first argument must be string or compiled pattern")
+    exact = str.__str__(pattern) if isinstance(pattern, str) else bytes(memoryview(pattern))
+    compiled = object.__new__(Pattern)
+    compiled._checked, source, nodes = _translate(exact, int(flags) & ~int(re.DEBUG))
+    reserve(nodes * _BYTES_PER_NODE if nodes > 1000 else 0)
+    current().expect_seconds(len(source) * _SECONDS_PER_CHARACTER, "a pattern takes too long to compile")
+    compiled._engine = _small_engine(source) if nodes < 1000 else regex.compile(source, cache_pattern=False)
+    return compiled
+
+
+@functools.lru_cache(256, typed=True)
+def _small_engine(source: Any) -> Any:
+    return regex.compile(source, cache_pattern=False)
 
 
 def re_stand_ins(attributes: Attributes) -> dict[str, Any]:
@@ -188,9 +269,10 @@ def re_stand_ins(attributes: Attributes) -> dict[str, Any]:
 
     return {
         **{name: searching(name) for name in ("findall", "finditer", "fullmatch", "match", "search")},
+        "prefixmatch": searching("match"),
         **{name: replacing(name) for name in ("sub", "subn")},
         "split": lambda pattern, string, maxsplit=0, flags=0: _compile(pattern, flags).split(string, maxsplit),
-        "compile": _compile,
+        "compile": lambda pattern, flags=0: _compile(pattern, flags),
         "Pattern": Pattern,
-        "Match": regex.Match,
+        "Match": Match,
     }

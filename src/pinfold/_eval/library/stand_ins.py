@@ -3,20 +3,27 @@
 import importlib
 from typing import Any
 
+from pinfold._eval.disguises import like_those_of
 from pinfold._eval.runtime.attributes import Attributes
 
-# The file of this package that has a function `MODULE_stand_ins(attributes)`.
-_FILES = {
-    **dict.fromkeys(["decimal", "fractions", "math", "random", "statistics"], "numbers"),
-    **dict.fromkeys(["abc", "collections", "copy", "dataclasses", "enum", "functools", "typing"], "objects"),
-    **dict.fromkeys(["heapq", "itertools", "json", "operator", "string", "textwrap"], "data"),
-    "re": "regular_expressions",
+# For each file of this package, the modules for which it has a function `MODULE_stand_ins(attributes)`.
+_MODULES = {
+    "data": "graphlib heapq itertools operator sys types",
+    "decimals": "decimal",
+    "encodings": "base64 hmac secrets struct zlib",
+    "numbers": "colorsys fractions math random statistics",
+    "objects": "abc collections copy dataclasses enum functools typing",
+    "regular_expressions": "re",
+    "streams": "csv io json pprint",
+    "text": "difflib html shlex string textwrap tomllib unicodedata urllib.parse",
 }
+_FILES = {module: file for file, modules in _MODULES.items() for module in modules.split()}
 
 
 def make_stand_ins(attributes: Attributes, module: str) -> dict[str, Any]:
     """The replacements for some of the module's names."""
     if module not in _FILES:
         return {}
-    make = getattr(importlib.import_module(f"pinfold._eval.library.{_FILES[module]}"), f"{module}_stand_ins")
-    return dict(make(attributes))
+    file = importlib.import_module(f"pinfold._eval.library.{_FILES[module]}")
+    make = getattr(file, f"{module.replace('.', '_')}_stand_ins")
+    return like_those_of(importlib.import_module(module), make(attributes))

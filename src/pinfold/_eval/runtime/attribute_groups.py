@@ -11,7 +11,7 @@ _TABLE = {
     "bytes-methods": "builtins.bytes builtins.bytearray",
     "list-methods": "builtins.list",
     "tuple-methods": "builtins.tuple",
-    "dict-methods": "builtins.dict builtins.dict_keys:isdisjoint builtins.dict_items:isdisjoint",
+    "dict-methods": "builtins.dict builtins.frozendict builtins.dict_keys:isdisjoint builtins.dict_items:isdisjoint",
     "set-methods": "builtins.set builtins.frozenset",
     "num-methods": "builtins.int builtins.bool builtins.float builtins.complex",
     "date-methods": "datetime.date datetime.datetime datetime.time datetime.timedelta datetime.timezone "
@@ -35,23 +35,41 @@ _TABLE = {
         string.Template:template,substitute,safe_substitute,is_valid,get_identifiers
         statistics.NormalDist:mean,median,mode,stdev,variance,pdf,cdf,inv_cdf,overlap,zscore statistics.LinearRegression
         re.Pattern re.error re.PatternError
-        _regex.Match:group,groups,groupdict,start,end,span,expand,pos,endpos,lastindex,lastgroup,string
-        re.Match:group,groups,groupdict,start,end,span,expand,pos,endpos,lastindex,lastgroup,string
+        re.Match
         _hashlib.HASH:update,digest,hexdigest,copy,name,digest_size,block_size
         _blake2.blake2b _blake2.blake2s
         string.templatelib.Template string.templatelib.Interpolation
+        array.array:append,byteswap,clear,count,extend,frombytes,fromlist,fromunicode,index,insert,itemsize,pop,remove
+        array.array:reverse,tobytes,tolist,tounicode,typecode
+        _csv.reader:line_num _csv.writer:writerow,writerows csv.DictReader:fieldnames,line_num
+        csv.DictWriter:fieldnames,writeheader,writerow,writerows
+        difflib.SequenceMatcher difflib.Differ difflib.Match graphlib.TopologicalSorter hmac.HMAC
+        pprint.PrettyPrinter:pformat,pprint sys.float_info sys.int_info sys.version_info time.struct_time uuid.UUID
+        urllib.parse.DefragResult urllib.parse.ParseResult urllib.parse.SplitResult
+        urllib.parse._NetlocResultMixinBase:hostname,password,port,username
+        urllib.parse._DefragResultBase urllib.parse._ParseResultBase urllib.parse._SplitResultBase
+    """,
+    "read-only-methods": """
+        builtins.str builtins.bytes builtins.tuple builtins.frozenset builtins.frozendict builtins.range
+        builtins.int builtins.bool builtins.float builtins.complex builtins.list:copy,count,index
+        builtins.dict:copy,fromkeys,get,items,keys,values builtins.dict_keys:isdisjoint builtins.dict_items:isdisjoint
+        builtins.set:copy,difference,intersection,isdisjoint,issubset,issuperset,symmetric_difference,union
+        builtins.mappingproxy:get,items,keys,values collections.OrderedDict:copy,items,keys,values
+        collections.Counter:copy,most_common,total collections.deque:copy,count,index collections.ChainMap:get
+        collections.abc.Mapping collections.abc.Sequence
+        datetime.date datetime.datetime datetime.time datetime.timedelta datetime.timezone datetime.IsoCalendarDate
+        decimal.Decimal decimal.DecimalTuple fractions.Fraction numbers.Complex numbers.Real numbers.Rational
     """,
 }
-_GROUPS = {
-    entry.partition(":")[0]: (group, entry.partition(":")[2].split(","))
-    for group, entries in _TABLE.items()
-    for entry in entries.split()
-}
+_GROUPS: dict[str, list[tuple[str, list[str]]]] = {}
+for _group, _entries in _TABLE.items():
+    for _name, _, _members in (entry.partition(":") for entry in _entries.split()):
+        _GROUPS.setdefault(_name, []).append((_group, _members.split(",")))
 # No rule opens these: they evaluate text, or hand out what a guard or a library holds.
 _SEALED = frozenset(
     """
     builtins.frame builtins.code builtins.traceback builtins.cell typing.ForwardRef annotationlib.ForwardRef
-    builtins.AttributeError.obj builtins.type.mro _regex.Match.re _regex.Match.expandf
+    builtins.AttributeError.obj builtins.type.mro
     """.split()
 )
 BUILTIN_CLASSES = (str, bytes, bytearray, list, tuple, dict, set, frozenset, int, bool, float, complex)
@@ -61,12 +79,11 @@ def class_name(cls: type) -> str:
     return f"{cls.__module__}.{cls.__name__}"
 
 
-def group_of(cls: type, name: str) -> str | None:
-    """The group that opens an attribute which this class defines."""
-    group, names = _GROUPS.get(class_name(cls), (None, []))
-    if cls.__module__ == "builtins" and issubclass(cls, BaseException) and group is None:
-        return None if name[:1] == "_" else "library-methods"
-    return group if name in names or (names == [""] and name[:1] != "_") else None
+def groups_of(cls: type, name: str) -> set[str]:
+    """The groups that open an attribute which this class defines."""
+    is_exception = cls.__module__ == "builtins" and issubclass(cls, BaseException)
+    entries = _GROUPS.get(class_name(cls), [("library-methods", [""])] if is_exception else [])
+    return {group for group, names in entries if name in names or (names == [""] and name[:1] != "_")}
 
 
 def is_listed(cls: type) -> bool:

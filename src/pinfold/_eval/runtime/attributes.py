@@ -18,7 +18,9 @@ shortcuts of `ownership` for the source's classes. Rewritten code tests these se
 import enum
 import functools
 import re
-from collections.abc import Callable
+import sys
+from collections import defaultdict
+from collections.abc import Callable, Mapping
 from types import (
     CellType,
     CodeType,
@@ -35,14 +37,16 @@ from typing import Any
 from pinfold._eval.budgets import methods
 from pinfold._eval.budgets.budget import allocate
 from pinfold._eval.budgets.iterators import meter
+from pinfold._eval.disguises import STAND_INS, StandInType, callable_like
 from pinfold._eval.permissions import Permissions
 from pinfold._eval.reports import refusal
 from pinfold._eval.runtime import attribute_groups
-from pinfold._eval.runtime.classes import FORWARDERS, STAND_INS, ClassMaker, as_member
+from pinfold._eval.runtime.classes import FORWARDERS, ClassMaker, as_member
 from pinfold._eval.runtime.formatting import format_fields, format_size, formatter_class
 from pinfold._eval.runtime.modules import Modules
-from pinfold._eval.runtime.ownership import INERT_BASES, is_own, is_own_class, judged, note_own_attribute
-from pinfold._policy.language.eval_rules import SEALED, is_magic
+from pinfold._eval.runtime.ownership import INERT_BASES, SOURCE_MADE, is_own, is_own_class, judged, note_own_attribute
+from pinfold._eval.runtime.records import fields_of
+from pinfold._policy.language.eval_rules import ATTRIBUTE_GROUPS, SEALED, is_magic
 
 _LABELS = frozenset(["__name__", "__qualname__", "__doc__", "__module__", "__class__"])
 # These change their receiver or give out something mutable, so the receiver must be the source's own.
@@ -53,11 +57,10 @@ _OWN_RECEIVER = frozenset(
 # These reach into some other object, so the source must have written them.
 _OWN_METHOD = frozenset("__get__ __set__ __delete__ __set_name__ __getattr__".split())
 _NEVER_WRITTEN = frozenset(["__class__", "__dict__", "__new__"])
-_SEARCHES = frozenset("findall finditer fullmatch match scanner search split sub subn".split())
+_PATTERN_DATA = frozenset("flags groupindex groups pattern".split())
 _UNBOUND = (FunctionType, MethodDescriptorType, WrapperDescriptorType)
 _INTERNALS = (FrameType, CodeType, TracebackType, CellType)
-
-WRITABLE_CLASSES: set[type] = set()  # Stand-ins whose properties check what is written.
+_MAX_FIELDS = 1024
 
 
 def exact_name(name: object) -> str:
@@ -96,12 +99,33 @@ def _locate(value: Any, name: str) -> tuple[Any, type | None]:
     return value, owner
 
 
+def _is_hidden(owner: type | None, name: str) -> bool:
+    """A stand-in keeps the real thing in a private slot."""
+    return name[:1] == "_" and type(owner) is StandInType and not is_magic(name) and not is_own_class(owner)
+
+
+def _is_plainly_pythons(cls: type) -> bool:
+    package = str(cls.__module__).partition(".")[0]
+    forwards = package == "weakref" or "__getattr__" in vars(cls)
+    return type(cls) is StandInType or (package in sys.stdlib_module_names and not forwards)
+
+
+def _has_key(value: Any, name: str) -> bool:
+    kind = type(value)
+    return (
+        (kind is dict or (not is_own_class(kind) and issubclass(kind, Mapping))) and name in value and name[:2] != "__"
+    )
+
+
 class Attributes:
     def __init__(self, permissions: Permissions, modules: Modules) -> None:
         self.permissions, self._modules = permissions, modules
         self.classes = ClassMaker(permissions, modules)
         self._allowed = permissions.rules.allowed["eval-attribute"]
-        self.reads_keys = False
+        self._denied_groups = ATTRIBUTE_GROUPS & permissions.rules.denied["eval-attribute"].keys()
+        self.reads_keys = "dict-keys" in self._allowed - self._denied_groups
+        self._reads_fields = "record-fields" in self._allowed - self._denied_groups
+        self._fields: set[tuple[type, str]] = set()  # The fields of records that have been found open.
         self.formatter = formatter_class(self.read)
         self._guards: dict[tuple[str, str], methods.Guard] = {
             **methods.GUARDS,
@@ -121,8 +145,9 @@ class Attributes:
     def _remember(self, cls: type, name: str) -> None:
         direct = self.direct.setdefault(name, set())
         owner = next(each for each in cls.__mro__ if name in vars(each))
-        implied = attribute_groups.group_of(owner, name) in self._allowed
-        if self.permissions.rules.deny("eval-attribute", name, implied=implied) is None:
+        groups = attribute_groups.groups_of(owner, name)
+        denial = self.permissions.rules.deny("eval-attribute", name, implied=bool(groups & self._allowed))
+        if not denial and not groups & self._denied_groups:
             if guard := self._guards.get((attribute_groups.class_name(owner), name)):
                 self._guarded[cls, name] = guard
             else:
@@ -136,16 +161,15 @@ class Attributes:
 
     def may_open(self, attribute: str) -> bool:
         """Whether some object could have this attribute open without a rule that names it."""
-        allowed = self.permissions.rules.allowed["eval-attribute"]
-        if self.permissions.rules.deny("eval-syntax", "ClassDef") is None or allowed & {
-            "library-methods",
-            "date-methods",
-        }:
+        if self._has_open_ended_names:
             return attribute not in SEALED
-        return any(
-            hasattr(cls, attribute) and attribute_groups.group_of(cls, attribute) in allowed
-            for cls in attribute_groups.BUILTIN_CLASSES
-        )
+        classes = [cls for cls in attribute_groups.BUILTIN_CLASSES if hasattr(cls, attribute)]
+        return any(attribute_groups.groups_of(cls, attribute) & self._allowed for cls in classes)
+
+    @property
+    def _has_open_ended_names(self) -> bool:
+        groups = ("library-methods", "date-methods", "read-only-methods", "record-fields", "dict-keys")
+        return not self._allowed.isdisjoint(groups) or self.permissions.rules.deny("eval-syntax", "ClassDef") is None
 
     # Reading
 
@@ -154,13 +178,17 @@ class Attributes:
         if kind in self.direct.get(name, ()):
             return getattr(value, name)
         if guard := self._guarded.get((kind, name)):
-            return _bind(guard, getattr(value, name), value)
+            return callable_like(method := getattr(value, name), guard, method, value)
         if issubclass(kind, ModuleType) and not (name[:2] == "__" and is_magic(name)):
             return self._modules.read(value, name, self.vet)
         if (value if issubclass(kind, type) else kind, name) in judged:
             found = getattr(value, name)
             if type(found) not in _UNBOUND or is_own(found):
                 return self.vet(found)
+        if (kind, name) in self._fields:
+            return self.vet(getattr(value, name))
+        if self.reads_keys and _has_key(value, name) and not hasattr(kind, name):
+            return self.read_key(value, name)
         receiver, owner = self._judge(value, name)
         if name == "__dict__":
             return self.variables(receiver)
@@ -178,6 +206,8 @@ class Attributes:
             return dict(found)  # `dataclass` pastes its keys into code, so they must not change once checked.
         if name in _OWN_RECEIVER and not (type(found) in _UNBOUND and issubclass(type(receiver), type)):
             self._require_own(receiver, name)
+        if name in self._fields_of(receiver) and not issubclass(kind, type) and len(self._fields) < _MAX_FIELDS:
+            self._fields.add((kind, name))
         if owner is None or is_own(found):
             return self.vet(found)
         guard = None if is_own_class(owner) else self._guard_of(owner, name)
@@ -185,10 +215,41 @@ class Attributes:
         if type(found) in _UNBOUND and issubclass(type(receiver), type) and not static:
             return self._unbound(found, owner, name, guard)
         if guard:
-            return _bind(guard, found, receiver)
+            return callable_like(found, guard, found, receiver)
         if attribute_groups.is_plain_member(kind, owner, name) and not is_own_class(kind):
             self.direct.setdefault(name, set()).add(kind)
         return self.vet(found)
+
+    def read_key(self, value: Any, name: str) -> Any:
+        """Under `dict-keys`. Where nothing is called a key comes first, so that `order.items` is not the method."""
+        if not _has_key(value, name):
+            return self.read(value, name)
+        self.permissions.require("eval-attribute", name, implied=True)
+        return self.vet(value[name])
+
+    def _is_implied(self, receiver: Any, owner: type | None, name: str) -> bool:
+        """Whether the attribute is open without a rule that names it."""
+        kind = type(receiver)
+        if is_own(receiver) if owner is None else is_own_class(owner):
+            return True
+        if name[:1] != "_" and any(owner in cls.__mro__ for cls in SOURCE_MADE.intersection(kind.__mro__)):
+            return True
+        definer = owner or (receiver if issubclass(kind, type) else kind)
+        return bool(attribute_groups.groups_of(definer, name) & self._allowed) or name in self._fields_of(receiver)
+
+    def _fields_of(self, value: Any) -> frozenset[str]:
+        return fields_of(value) if self._reads_fields and not is_own(value) else frozenset()
+
+    def _require_open(self, receiver: Any, owner: type | None, name: str) -> None:
+        for group in self._denied_groups and self._denied_groups & attribute_groups.groups_of(owner or object, name):
+            self.permissions.require("eval-attribute", group)
+        self.permissions.require("eval-attribute", name, implied=self._is_implied(receiver, owner, name))
+
+    def _raise_if_missing(self, value: Any, name: str) -> None:
+        """Which attributes Python's own objects have is no secret. Those of the caller's classes are not told."""
+        classes = value.__mro__ if issubclass(type(value), type) else type(value).__mro__
+        if self._fields_of(value) or all(_is_plainly_pythons(cls) for cls in classes):
+            getattr(value, name)
 
     def _judge(self, value: Any, name: str) -> tuple[Any, type | None]:
         receiver, owner = _locate(value, name)
@@ -199,14 +260,16 @@ class Attributes:
         if not own and name not in _LABELS and {name, "__wrapped__"} <= _instance_dict(receiver).keys():
             raise refusal(name, "it was copied from a wrapped object")
         own_attribute = own if owner is None else is_own_class(owner)
+        if owner is None and not own and name not in _instance_dict(receiver):
+            self._raise_if_missing(receiver, name)
+        if _is_hidden(owner, name):
+            raise AttributeError(f"{kind.__name__!r} object has no attribute {name!r}")
         if is_magic(name):
             self.permissions.require("eval-magic", name)
             if name in _OWN_METHOD and not own_attribute and not (own and kind is FunctionType):
                 raise refusal(name, "it may only be used where the source has defined it")
         else:
-            definer = owner or (receiver if issubclass(kind, type) else kind)
-            implied = own_attribute or attribute_groups.group_of(definer, name) in self._allowed
-            self.permissions.require("eval-attribute", name, implied=implied)
+            self._require_open(receiver, owner, name)
             if own_attribute and own and kind is not FunctionType:
                 note_own_attribute(receiver, name)
         return receiver, owner
@@ -215,7 +278,11 @@ class Attributes:
         if name in ("__setattr__", "__delattr__"):
             return self._guard_write
         if attribute_groups.class_name(owner) == "re.Pattern":
-            return self._pattern_guard(name) if owner is re.Pattern and name in _SEARCHES else None
+            return (
+                self._pattern_guard(name)
+                if owner is re.Pattern and name[0] != "_" and name not in _PATTERN_DATA
+                else None
+            )
         return self._guards.get((attribute_groups.class_name(owner), name))
 
     def _pattern_guard(self, name: str) -> methods.Guard:
@@ -245,8 +312,7 @@ class Attributes:
 
         if guard is None and name not in _OWN_RECEIVER and type(function) is not FunctionType:
             return function  # type: ignore[no-any-return]  # C checks the receiver's type itself.
-        method.__name__ = method.__qualname__ = name
-        return method
+        return callable_like(function, method)  # type: ignore[no-any-return]
 
     def _require_own(self, receiver: Any, name: str) -> None:
         fresh_error = name in ("add_note", "with_traceback", "__notes__") and isinstance(receiver, BaseException)
@@ -273,8 +339,9 @@ class Attributes:
         if issubclass(type(value), ModuleType):
             return self._modules.exposes(value, name)
         receiver, owner = _locate(value, name)
-        implied = is_own(receiver) if owner is None else is_own_class(owner)
-        implied = implied or attribute_groups.group_of(owner or type(receiver), name) in self._allowed
+        if _is_hidden(owner, name) or self._denied_groups & attribute_groups.groups_of(owner or object, name):
+            return False
+        implied = self._is_implied(receiver, owner, name)
         learnable = self.permissions.learning and not self.permissions.rules.forbidding("eval-attribute", name)
         return learnable or self.permissions.rules.deny("eval-attribute", name, implied=implied) is None
 
@@ -295,9 +362,7 @@ class Attributes:
                 owner = next((cls for cls in type(value).__mro__ if name in vars(cls) and not is_own_class(cls)), None)
                 if owner is None:
                     return
-                self.permissions.require(
-                    "eval-attribute", name, implied=attribute_groups.group_of(owner, name) in self._allowed
-                )
+                self._require_open(value, owner, name)
             found = getattr(value, name, None) if attribute_groups.is_listed(owner) else None
             if not (name in _OWN_RECEIVER or self._guard_of(owner, name)) and self.vet(found) is found:
                 return
@@ -307,7 +372,10 @@ class Attributes:
 
     def check_write(self, value: Any, name: str) -> None:
         kind = type(value)
-        if not is_own(value) and kind not in WRITABLE_CLASSES:
+        if name == "default_factory" and issubclass(kind, defaultdict) and _locate(value, name)[1] is defaultdict:
+            self._judge(value, name)  # Whoever may call its methods may change it.
+            return
+        if not is_own(value):
             raise refusal(
                 name, f"attributes of {kind.__name__!r} objects that the source did not define cannot be written"
             )
@@ -334,36 +402,3 @@ class Attributes:
         name = exact_name(name)
         self.check_write(value, name)
         delattr(value, name)
-
-
-def _bind(guard: methods.Guard, method: Any, receiver: Any) -> Callable[..., Any]:
-    return lambda *args, **kwargs: guard(method, receiver, *args, **kwargs)
-
-
-class View:
-    """Stands for the object where an attribute is a target, or has a name that the compiler mangles."""
-
-    __slots__ = ("_parts",)
-
-    def __init__(self, attributes: Attributes, value: Any) -> None:
-        object.__setattr__(self, "_parts", (attributes, value))
-
-    def __getattribute__(self, name: str) -> Any:
-        attributes, value = _parts(self)
-        return attributes.read(value, name)
-
-    def __setattr__(self, name: str, new: Any) -> None:
-        attributes, value = _parts(self)
-        attributes.write(value, name, new)
-
-    def __delattr__(self, name: str) -> None:
-        attributes, value = _parts(self)
-        attributes.delete(value, name)
-
-
-def gate(attributes: Attributes) -> Callable[[Any, set[type]], Any]:
-    """Return the quick test for a method of a builtin class, where the object has no name to test twice."""
-    return lambda value, classes: value if type(value) in classes else View(attributes, value)
-
-
-_parts = vars(View)["_parts"].__get__

@@ -18,7 +18,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from pinfold._eval.budgets.budget import allocate, reserve, timed_turns
-from pinfold._eval.budgets.iterators import Range
+from pinfold._eval.disguises import REAL_CLASSES, STAND_INS, StandInType, class_like
 from pinfold._eval.permissions import Permissions
 from pinfold._eval.reports import refusal
 from pinfold._eval.runtime import attribute_groups
@@ -33,23 +33,10 @@ _UNSAFE_BASES = (type, super, types.ModuleType, *FORWARDERS)
 METACLASSES: set[type] = {
     type,
     abc.ABCMeta,
+    StandInType,
     type(typing.Protocol),
     *(vars(typing)[name] for name in ("NamedTupleMeta", "_TypedDictMeta", "_AnyMeta")),
 }
-
-_real_classes: dict[type, type] = {}
-STAND_INS: dict[type, type] = {range: Range}
-
-
-class _StandIn(abc.ABCMeta):
-    def __instancecheck__(cls, instance: object) -> bool:
-        return cls.__subclasscheck__(type(instance))
-
-    def __subclasscheck__(cls, subclass: type) -> bool:
-        return type.__subclasscheck__(_real_classes.get(cls, cls), subclass)
-
-
-METACLASSES.add(_StandIn)
 
 
 class _Metaclass(type):
@@ -68,8 +55,7 @@ def checked_class(real: Any, check: Callable[..., int]) -> type:
         real.__init__(self, *args, **kwargs)
 
     members = {"__new__": __new__, **({"__init__": __init__} if "__init__" in vars(real) else {})}
-    stand_in = _StandIn(real.__name__, (real,), {**members, "__module__": real.__module__, "__slots__": ()})
-    _real_classes[stand_in] = real
+    stand_in: type = class_like(real, (real,), members)
     STAND_INS[real] = stand_in
     return stand_in
 
@@ -174,10 +160,14 @@ class ClassMaker:
         """The class as the source may hold it."""
         if issubclass(cls, type):
             return self.abstract if cls is abc.ABCMeta else self.type
-        return STAND_INS.get(cls, cls)
+        if cls in STAND_INS or is_own(cls) or not self._modules.has_allowlist(str(cls.__module__)):
+            return STAND_INS.get(cls, cls)
+        stand_in = self._modules.stand_ins_of(cls.__module__).get(cls.__name__)
+        return stand_in if isinstance(stand_in, type) and cls not in REAL_CLASSES else cls
 
     def class_of_value(self, cls: Any) -> Any:
         """What `type(value)` gives. A file of the caller's must not bring along the class that opens any other."""
+        cls = REAL_CLASSES.get(cls, cls)
         if is_own(cls) or issubclass(cls, (type, BaseException)) or cls in STAND_INS or attribute_groups.is_listed(cls):
             return self.visible(cls)
         module = sys.modules.get(cls.__module__.partition(".")[0])
@@ -185,8 +175,12 @@ class ClassMaker:
             reachable = cls.__name__ in vars(builtins)
         else:
             reachable = module is not None and self._modules.exposes(module, cls.__name__)
+        if reachable:
+            return self.visible(cls)
         frame = source_frame()
-        return cls if reachable or (frame and any(cls is each for each in frame.f_globals.values())) else _inert(cls)
+        if frame and any(cls is each for scope in (frame.f_globals, frame.f_builtins) for each in [*scope.values()]):
+            return cls
+        return _inert(cls)
 
     def build(self, body: Any, name: str, /, *bases: Any, **keywords: Any) -> Any:
         chosen = keywords.pop("metaclass", self.type)

@@ -11,7 +11,7 @@ from pinfold._errors import Denial, RuleEvalPermissionError, RuleModuleNotFoundE
 from pinfold._eval import reports
 from pinfold._eval.budgets.budget import current
 from pinfold._eval.permissions import Permissions
-from pinfold._eval.runtime.module_allowlist import EXPORTS
+from pinfold._eval.runtime.module_allowlist import ALWAYS_LISTED, EXPORTS
 from pinfold._policy.language.eval_rules import is_magic
 
 Read = Callable[[Any, str], Any]
@@ -50,12 +50,17 @@ class Modules:
         self._stand_ins: dict[str, dict[str, Any]] = {}
         self._exported: dict[tuple[ModuleType, str], Any] = {}
 
+    def has_allowlist(self, module: str) -> bool:
+        return module in ALWAYS_LISTED or (module in EXPORTS and self._permissions.rules.opens_partly(module))
+
     def deny(self, name: str) -> Denial | None:
         package = name.partition(".")[0]
         if package == "pinfold":
             return Denial("eval", name, "no rule opens Pinfold itself")
         # What lies behind a module with an allowlist would be a way around it.
-        behind = name not in EXPORTS and (package in EXPORTS or any(part[:1] == "_" for part in name.split(".")))
+        behind = name not in EXPORTS and (
+            self.has_allowlist(package) or any(part[:1] == "_" for part in name.split("."))
+        )
         return self._permissions.deny("eval-import", name, exactly=behind)
 
     def deny_member(self, module: str, name: str) -> Denial | None:
@@ -64,9 +69,17 @@ class Modules:
             return None
         if is_magic(name):
             return self._permissions.deny("eval-magic", name)
-        if module not in EXPORTS or name in EXPORTS[module] or f"{module}.{name}" in EXPORTS:
-            return self._permissions.deny("eval-attribute", name, implied=name[0] != "_")
-        return Denial("eval", f"{module}.{name}", f"it is not among the names that evaluated source gets from {module}")
+        path, rules = f"{module}.{name}", self._permissions.rules
+        if rules.forbidding("eval-import", path):
+            return rules.deny("eval-import", path)
+        if self.has_allowlist(module) and name not in EXPORTS[module] and path not in EXPORTS:
+            if module in ALWAYS_LISTED:
+                return Denial("eval", path, f"it is not among the names that evaluated source gets from {module}")
+            reason = f"the preset opens only what computes in {module}, and a rule that names it opens all of it"
+            denial = Denial("eval", path, reason, rules.line("eval-import", module))
+            if not self._permissions.learn("eval-import", module):
+                return denial
+        return self._permissions.deny("eval-attribute", name, implied=name[0] != "_")
 
     def _require(self, denial: Denial | None) -> None:
         if denial:
@@ -74,16 +87,19 @@ class Modules:
 
     def require_reachable(self, module: ModuleType, path: str = "") -> None:
         """`path` is how it was reached: `os.path` is a submodule of `os`, whatever it calls itself."""
-        self._require(self.deny(path if sys.modules.get(path) is module else _name_of(module)))
+        name = path if sys.modules.get(path) is module else _name_of(module)
+        if path and name != path and self._permissions.rules.opens_partly(name):
+            raise reports.refusal(path, f"the module only imported {name} for its own use")
+        self._require(self.deny(name))
 
     def exposes(self, module: ModuleType, name: str) -> bool:
         home, rules = _name_of(module), self._permissions.rules
         value = vars(module).get(name)
         if name[0] == "_" or isinstance(value, ModuleType) or rules.forbidding("eval-attribute", name):
             return False
-        if rules.deny("eval-import", home):
+        if rules.deny("eval-import", home) or rules.forbidding("eval-import", f"{home}.{name}"):
             return False
-        if home in EXPORTS:
+        if self.has_allowlist(home):
             return name in EXPORTS[home]
         return name in vars(module) and not self._borrowed(module, name, value)
 
@@ -107,14 +123,14 @@ class Modules:
             self.require_reachable(value, path)
             return value
         self._require_module(module, home)
-        if home in EXPORTS and not hasattr(module, name):
+        if self.has_allowlist(home) and not hasattr(module, name):
             raise AttributeError(f"module {home!r} has no attribute {name!r}")
         self._require(self.deny_member(home, name))
         if home == "builtins":
             self._permissions.require("eval-call", name)
             return self.stand_ins_of(home)[name]
         value = getattr(module, name)
-        if home in EXPORTS:
+        if self.has_allowlist(home):
             value = self._exported[module, name] = self.stand_ins_of(home).get(name, value)
             return value
         if isinstance(value, ModuleType):
@@ -122,7 +138,7 @@ class Modules:
             return value
         if origin := self._borrowed(module, name, value):
             self._require(self.deny(origin))
-            if origin in EXPORTS or origin == "builtins":
+            if self.has_allowlist(origin) or origin == "builtins":
                 return self.read(_load(origin), value.__name__, vet)
         return vet(value)
 

@@ -17,6 +17,8 @@ INERT_BASES = (object, abc.ABC, typing.Generic)
 _MAX_SHORTCUTS = 1024
 
 _classes: set[weakref.ref[type]] = set()
+# Stand-ins that only a source makes. Their instances are its own, with all public attributes open. The class is not.
+SOURCE_MADE: set[type] = set()
 # Shortcuts, which are dropped after each evaluation so that they keep no class alive. Instances of a transparent class
 # inherit nothing foreign, and the rewritten code uses them directly. A judged attribute is defined by no foreign base.
 transparent: set[type] = set()
@@ -46,7 +48,12 @@ def is_own(value: Any) -> bool:
     kind = type(value)
     if kind is FunctionType:
         return MARK in value.__builtins__ or is_wrapper(value)
-    return is_own_class(value if issubclass(kind, type) else kind)
+    return is_own_class(value) if issubclass(kind, type) else is_own_class(kind) or kind in SOURCE_MADE
+
+
+def source_made(cls: T) -> T:
+    SOURCE_MADE.add(cls)  # type: ignore[arg-type]
+    return cls
 
 
 def source_frame() -> FrameType | None:

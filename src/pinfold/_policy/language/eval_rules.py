@@ -51,10 +51,11 @@ SYNTAX_GROUPS = {
 _NODES = FREE_SYNTAX.union(OPERATORS, *SYNTAX_GROUPS.values())
 
 # A group opens the public attributes of its own types only: `str-methods` must not open `Path.replace`.
-ATTRIBUTE_GROUPS = _words("""
+_METHOD_GROUPS = _words("""
     str-methods bytes-methods list-methods tuple-methods dict-methods set-methods num-methods date-methods
     library-methods
 """)
+ATTRIBUTE_GROUPS = _METHOD_GROUPS | _words("read-only-methods record-fields dict-keys")
 
 # No rule opens these: each leads to a frame, a code object, a function's globals or an unguarded getattr.
 SEALED = _words("""
@@ -81,10 +82,27 @@ _AGENT_MAGIC = (
     await neg pos abs invert int float complex index round trunc floor ceil copy deepcopy cause context notes debug
 """.split()
 )
+_CALCULATOR = MATH_NAMES | _words("abs bool divmod float int math max min pow round sum")
+# `agent` opens only what computes in these modules. A rule that names one opens all of it.
+_PARTLY_OPEN = _words("""
+    array colorsys csv difflib graphlib hmac html io keyword pprint secrets shlex struct sys time tomllib types urllib
+    uuid zlib
+""")
+# A star follows the builtins that only Python 3.15 has.
 PRESETS: "dict[str, dict[str, Iterable[str]]]" = {
+    "expression": {
+        "eval-syntax": ("arith", "compare", "conditional", "subscript", "comprehension", "fstring"),
+        "eval-call": _CALCULATOR
+        | _words("""
+            all any bin bytes chr complex dict enumerate filter format frozendict* frozenset hex isinstance len list map
+            oct ord range repr reversed set sorted str tuple zip
+        """),
+        "eval-attribute": ("read-only-methods", "record-fields"),
+        "eval-import": ("math",),
+    },
     "calculator": {
         "eval-syntax": ("arith", "compare"),
-        "eval-call": MATH_NAMES | _words("abs bool divmod float int math max min pow round sum"),
+        "eval-call": _CALCULATOR,
         "eval-import": ("math",),
     },
     "agent": {
@@ -94,10 +112,12 @@ PRESETS: "dict[str, dict[str, Iterable[str]]]" = {
             divmod enumerate filter float format frozenset getattr hasattr hash hex id int isinstance issubclass iter
             len list map max min next object oct ord pow print property range repr reversed round set setattr slice
             sorted staticmethod str sum super tuple type vars zip Ellipsis NotImplemented *Error *Warning *Exception
-            *ExceptionGroup GeneratorExit StopAsyncIteration StopIteration
+            *ExceptionGroup GeneratorExit KeyboardInterrupt StopAsyncIteration StopIteration SystemExit
+            frozendict* sentinel*
         """),
-        "eval-attribute": ATTRIBUTE_GROUPS,
-        "eval-import": _words("""
+        "eval-attribute": _METHOD_GROUPS,
+        "eval-import": _PARTLY_OPEN
+        | _words("""
             __future__ abc base64 binascii bisect calendar cmath collections contextlib copy dataclasses datetime
             decimal enum fractions functools hashlib heapq itertools json math numbers operator random re statistics
             string textwrap typing unicodedata
@@ -152,7 +172,8 @@ def check_eval_value(key: str, item: str) -> "str | None":
     """Return what is wrong with one item of an eval key, if anything. The parser checks numbers."""
     if key in _CHOICES:
         known = item.lower() in _CHOICES[key]
-        return None if known else f"{key} takes {' or '.join(_CHOICES[key])}, not {item!r}"
+        *others, last = _CHOICES[key]
+        return None if known else f"{key} takes {', '.join(others)} or {last}, not {item!r}"
     if key not in _LISTS:
         return None
     name = _split(item)[1]
@@ -201,14 +222,41 @@ class EvalRules:
                 self.limits[key] = rule.number
         self.allowed: dict[str, set[str]] = {}
         self.denied: dict[str, dict[str, Rule]] = {}
+        self._named: dict[str, set[str]] = {}
         for key in _LISTS:
             items = [(*_split(rule.value), rule) for rule in own[key]]
-            named = [name for denies, name, _ in items if not denies]
-            self.allowed[key] = _expand(key, named) | _expand(key, PRESETS.get(preset, {}).get(key, ()))
+            self._named[key] = _expand(key, [name for denies, name, _ in items if not denies])
+            self.allowed[key] = self._named[key] | _expand(key, PRESETS.get(preset, {}).get(key, ()))
             self.denied[key] = {
                 each: rule for denies, name, rule in items if denies for each in _expand(key, [name], denying=True)
             }
+        self._widen_denials()
+        self._partly_open = _PARTLY_OPEN if preset == "agent" else frozenset()
         self._patterns = {key: [name for name in self.allowed[key] if "*" in name] for key in _LISTS}
+
+    def _widen_denials(self) -> None:
+        """A DENY also holds under the other spellings of what it names."""
+        for name, rule in self.denied["eval-attribute"].items():
+            if name.startswith("__"):
+                self.denied["eval-magic"].setdefault(name, rule)
+        for name, rule in list(self.denied["eval-import"].items()):
+            self.denied["eval-import"].setdefault(name.removesuffix(".*"), rule)
+            if name.startswith("math.") and name[5:] in MATH_NAMES:
+                self.denied["eval-call"].setdefault(name[5:], rule)
+        for name, rule in self.denied["eval-call"].items():
+            if name in MATH_NAMES:
+                self.denied["eval-import"].setdefault(f"math.{name}", rule)
+
+    def opens_partly(self, module: str) -> bool:
+        """Whether only the preset opens the module, and gives just a part of it."""
+        return module.partition(".")[0] in self._partly_open and not any(
+            matches(pattern, each) for pattern in self._named["eval-import"] for each in _with_parents(module)
+        )
+
+    def add(self, key: str, name: str) -> None:
+        """Take in a rule that a learning run has found."""
+        self.allowed[key].add(name)
+        self._named[key].add(name)
 
     def _choice(self, key: str, default: str) -> str:
         return self._single[key].value.lower() if key in self._single else default
@@ -248,7 +296,7 @@ class EvalRules:
             return max(filter(None, denials), key=lambda denial: denial.suggestion, default=None)
         rule = self.forbidding(key, name)
         if rule is not None:
-            text = self.line(key, rule.value)
+            text = self.line(rule.key, rule.value)
             return Denial("eval", name, f"denied by '{text}' ({rule.origin})", "", text, rule.origin)
         if implied or self.allows(key, name):
             return None
@@ -265,6 +313,27 @@ def _with_parents(name: str) -> "list[str]":
     return [".".join(parts[:count]) for count in range(len(parts), 0, -1)]
 
 
+def idle_denials(policy: "Policy") -> "list[tuple[Rule, str]]":
+    """The DENY rules that probably do not close what their author meant, each with what to write."""
+    import builtins
+    import sys
+
+    found = []
+    for rule in (*policy.rules_for("eval-call"), *policy.rules_for("eval-import")):
+        denies, name = _split(rule.value)
+        is_call = rule.key == "eval-call"
+        known = {*vars(builtins), *MATH_NAMES} if is_call else sys.stdlib_module_names
+        if not denies:
+            continue
+        if name == "__import__":
+            found.append((rule, "this does not close the import statement; write eval-syntax=DENY:import"))
+        elif name not in known and name.lower() in known:
+            found.append((rule, f"names are case-sensitive; write DENY:{name.lower()}"))
+        elif is_call and name not in known and any(hasattr(each, name) for each in (str, list, dict, set)):
+            found.append((rule, f"eval-call does not close methods; write eval-attribute=DENY:{name}"))
+    return found
+
+
 def eval_rights(policy: "Policy") -> "tuple[frozenset[str], frozenset[str], dict[str, float]]":
     """Return the grants, the DENY rules and the limits of every profile, with presets and groups spelled out.
 
@@ -276,7 +345,11 @@ def eval_rights(policy: "Policy") -> "tuple[frozenset[str], frozenset[str], dict
     for profile in profiles(policy):
         rules = EvalRules(policy, profile)
         for key in _LISTS:
-            grants.update(rules.line(key, name) for name in rules.allowed[key] if not rules.forbidding(key, name))
+            names = {name for name in rules.allowed[key] if not rules.forbidding(key, name)}
+            if key == "eval-import":  # All of a module is more than the preset's part, and includes it.
+                parts = {f"{name} (what only computes)" for name in names & _PARTLY_OPEN}
+                names = parts | {name for name in names if not rules.opens_partly(name)}
+            grants.update(rules.line(key, name) for name in names)
             denials.update(rules.line(key, f"DENY:{name}") for name in rules.denied[key])
         for key, choice in (("eval-namespace", rules.namespace), ("eval-isolation", rules.isolation)):
             grants.update(rules.line(key, each) for each in _CHOICES[key][: _CHOICES[key].index(choice) + 1])
