@@ -183,7 +183,9 @@ def test_a_policy_in_another_directory_names_paths_from_its_own(folder):
     ]
 
 
-@pytest.mark.parametrize("target", ["udp|192.0.2.53|53", "tcp|127.0.0.53|53", "tcp|2001:db8::53|853"])
+@pytest.mark.parametrize(
+    "target", ["udp|192.0.2.53|53", "tcp|127.0.0.53|53", "tcp|2001:db8::53|853", "udp|224.0.0.251|5353"]
+)
 def test_a_name_server_is_never_granted(target, capsys):
     found = learned(kernel("connect", target), kernel("connect", "tcp|192.0.2.53|443"))
     assert found == ["net=ALLOW|tcp|192.0.2.53|443|OUT"]

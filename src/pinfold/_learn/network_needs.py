@@ -8,11 +8,10 @@ from pinfold._learn.next_run import refusal
 from pinfold._learn.observations import Access, Observations
 from pinfold._policy import addresses
 from pinfold._policy.decisions import Rules
+from pinfold._policy.decisions.network import NAME_SERVER_PORTS
 from pinfold._policy.decisions.network_operations import Bind, Connect, Listen, LookUp
 from pinfold._policy.rule import is_variable_name
 
-# Plain DNS, and DNS over TLS. Whoever can ask a name server can send data to the owner of any name.
-_NAME_SERVER_PORTS = (53, 853)
 _FIRST_CLIENT_PORT = 32768  # From here up, kernels choose the ports that a UDP server answers to.
 _ENDPOINT = re.compile(r"(tcp|udp)\|([^|]+)\|([0-9]{1,5})")
 
@@ -34,7 +33,7 @@ def for_sockets(seen: Observations, rules: Rules, unmet: list[str]) -> Iterator[
                 refused = refusal(rules, operation, [host])
                 if refused is None or refused.denial.rule:  # No added rule outweighs a DENY.
                     continue
-                if action == "connect" and port in _NAME_SERVER_PORTS:
+                if action == "connect" and port in NAME_SERVER_PORTS:  # It would carry data to any name's owner.
                     unmet.append(f"{access.who or 'the program'} asked the name server {host}, which opens every name")
                 else:
                     wanted.setdefault((protocol, host, direction), {})[port] = access
