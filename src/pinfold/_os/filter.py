@@ -111,7 +111,7 @@ _NETLINK_ROUTE, _SOL_IP, _SOL_IPV6 = 0, 0, 41
 _STREAM, _DATAGRAM, _RAW, _SEQUENCED, _TYPE_BITS = 1, 2, 3, 5, 0xF
 _F_SETPIPE_SZ, _SOL_SOCKET, _SO_SNDBUF = 1031, 1, 7
 _TCP, _UDP = 6, 17
-_MSG_FASTOPEN = 0x20000000
+_MSG_DONTWAIT, _MSG_FASTOPEN = 0x40, 0x20000000
 _PRIO_PROCESS, _IOPRIO_WHO_PROCESS = 0, 1
 _MAP_SHARED, _MAP_ANONYMOUS = 0x1, 0x20
 _EPERM, _EACCES, _ENOSYS = refuse(errno.EPERM), refuse(errno.EACCES), refuse(errno.ENOSYS)
@@ -215,8 +215,8 @@ def _network(plan: "Plan") -> dict[str, Verdict]:
         ],
         "sendmsg": [(no_fast_open, [has_any(2, _MSG_FASTOPEN)]), *addressed],
         "sendmmsg": [(no_fast_open, [has_any(3, _MSG_FASTOPEN)]), *addressed],
-        # An answer of the supervisor's must seem to come from the name server.
-        "recvfrom": [(ALLOW, is_null(4)), *addressed],
+        # An answer of the supervisor's must seem to come from the name server, or be there at once like netlink's.
+        "recvfrom": [(NOTIFY, [may_be_stand_in, has_any(3, _MSG_DONTWAIT)]), (ALLOW, is_null(4)), *addressed],
         "recvmsg": addressed,
         "getsockname": imitated,
         "getpeername": imitated,

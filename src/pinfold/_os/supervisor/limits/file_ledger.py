@@ -92,8 +92,7 @@ class FileLedger:
             except OSError:  # Another user's file, or a file system without leases.
                 shown = self._open_in_proc() if shown is None else shown
                 is_finished = identity not in shown
-            facts = os.fstat(held.descriptor)
-            size = 0 if is_finished and not facts.st_nlink else _size(facts)
+            size = 0 if is_finished and _is_removed(held.descriptor) else _size(os.fstat(held.descriptor))
             self.charge(identity[0], size - held.size)
             held.size = size
             if is_finished:
@@ -141,14 +140,19 @@ def _is_in_memory(descriptor: int) -> bool:
     return int.from_bytes(facts[:4], "little") in _MEMORY_FILE_SYSTEMS
 
 
+def _is_removed(held: int) -> bool:
+    """Both signs, since some file systems count no links at all."""
+    return not os.fstat(held).st_nlink and os.readlink(f"/proc/self/fd/{held}").endswith(" (deleted)")
+
+
 def _finish(held: int) -> bool:
     """Whether nobody can write to the file. One without a name must not be open at all, and is then emptied."""
-    name, facts = f"/proc/self/fd/{held}", os.fstat(held)
-    is_closed_to_us = facts.st_mode & 0o600 != 0o600 and not (facts.st_nlink and facts.st_mode & 0o400)
+    name, facts, is_removed = f"/proc/self/fd/{held}", os.fstat(held), _is_removed(held)
+    is_closed_to_us = not facts.st_mode & (stat.S_IWUSR if is_removed else stat.S_IRUSR)
     if is_closed_to_us:
         os.chmod(name, 0o600)
     try:
-        descriptor = os.open(name, (os.O_RDONLY if facts.st_nlink else os.O_WRONLY) | os.O_NONBLOCK)
+        descriptor = os.open(name, (os.O_WRONLY if is_removed else os.O_RDONLY) | os.O_NONBLOCK)
     except OSError as error:
         if error.errno in (errno.ETXTBSY, errno.EAGAIN):
             return False
@@ -157,8 +161,8 @@ def _finish(held: int) -> bool:
         if is_closed_to_us:
             os.chmod(name, stat.S_IMODE(facts.st_mode))
     try:
-        fcntl.fcntl(descriptor, fcntl.F_SETLEASE, fcntl.F_RDLCK if facts.st_nlink else fcntl.F_WRLCK)
-        if not facts.st_nlink and not os.fstat(held).st_nlink:
+        fcntl.fcntl(descriptor, fcntl.F_SETLEASE, fcntl.F_WRLCK if is_removed else fcntl.F_RDLCK)
+        if is_removed and _is_removed(held):
             os.ftruncate(descriptor, 0)  # An O_PATH descriptor of the program's would keep its blocks.
     except BlockingIOError:
         return False
