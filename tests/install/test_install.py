@@ -127,6 +127,25 @@ def test_uvx(project, wheel):
     check_output(call(*command, cwd=project.folder))
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("installer", ["uv", "pipx"])
+def test_installed_once_it_confines_another_environment(project, wheel, installer):
+    scripts, tools = project.root / "bin", project.root / "tools"
+    if installer == "uv":
+        places = {"UV_TOOL_DIR": tools, "UV_TOOL_BIN_DIR": scripts}
+        call(UV, "tool", "install", "--python", BASE_PYTHON, wheel, env=places)
+    else:
+        places = {"PIPX_HOME": tools, "PIPX_BIN_DIR": scripts, "PIPX_MAN_DIR": tools / "man"}
+        call(f"{UV}x", "--python", BASE_PYTHON, "pipx", "install", wheel, env=places)
+    other = uv_venv(project, "pygments")
+    project.command = [scripts / "pinfold"]
+    prepare(project)
+    check_output(project.pinfold("run", "--python", other.parent, "main.py").output)
+    assert project.pinfold("exec", other / "pygmentize", "-f", "text", "data.txt").output == "hello"
+    refused = project.pinfold("exec", other / "pygmentize", "-f", "text", "key")
+    assert refused.stdout == "" and "expose-ro=./key" in refused.stderr
+
+
 def test_a_python_without_a_venv(project, wheel):
     environment = {"PYTHONUSERBASE": str(project.root / "user")}
     install = ["pip", "install", "--user", "--ignore-installed", "--no-compile", wheel]

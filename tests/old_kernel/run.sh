@@ -29,7 +29,7 @@ if [[ ! -e $work/ready-with-crun ]]; then
     rm -f "$root"/var/cache/apt/archives/*.deb
     chroot "$root" python3 -m venv /opt/venv
     "$PYTHON" -m pip download --quiet --dest "$root/wheels" --python-version 3.11 --only-binary :all: \
-        --platform manylinux_2_28_$machine numpy pytest pytest-timeout
+        --platform manylinux_2_28_$machine numpy pexpect pytest pytest-timeout
     chroot "$root" sh -c '/opt/venv/bin/pip --isolated install --quiet --no-index /wheels/*.whl && rm -r /wheels'
     touch "$work/ready-with-crun"
 fi
@@ -55,4 +55,4 @@ timeout 2h nice qemu-system-$machine "${board[@]}" -smp 1 -m 2G -nic none -displ
     -drive "file=$work/disk.img,format=raw,if=virtio,cache=unsafe" \
     -append "root=/dev/vda rw console=$console quiet panic=-1 mitigations=off init=/run-tests IN=${IN:-}" </dev/null |
     tee "$work/console.log"
-grep -q '^pytest ended with 0' "$work/console.log"
+grep -q '^pytest ended with 0' "$work/console.log" && ! grep -q '^Yama check FAILED' "$work/console.log"
