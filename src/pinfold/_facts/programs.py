@@ -3,7 +3,6 @@
 import os
 import sys
 
-from pinfold._facts.links import resolve
 from pinfold._facts.system_paths import PROGRAM_FOLDERS
 
 TYPE_CHECKING = False
@@ -19,7 +18,9 @@ def find(name: str, python: str = sys.executable) -> list[str]:
     if "/" in name:
         return [name]
     found = on_path(name)[:1] + _search(name, PROGRAM_FOLDERS)
-    versioned = f"python3.{sys.version_info.minor}" if python == sys.executable else os.path.basename(resolve(python))
+    versioned = (
+        f"python3.{sys.version_info.minor}" if python == sys.executable else os.path.basename(os.path.realpath(python))
+    )
     if python and name in ("python", "python3", versioned):
         found.insert(0, python)
     return list(dict.fromkeys(found))

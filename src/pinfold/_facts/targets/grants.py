@@ -29,6 +29,8 @@ COMMAND, LIBRARIES, PACKAGES = "the command", "the command's libraries", "the co
 
 def add_scripts(found: "GrantList", scripts: "Sequence[str]", executable: str) -> None:
     """Each script names the next in its #! line, and the last names `executable`."""
+    for directory in system_paths.PROGRAM_FOLDERS:
+        found.resolve(directory)  # For the links, such as /bin, by which it would start other programs.
     usual = {*programs.path_directories(), *system_paths.PROGRAM_FOLDERS}
     for script, interpreter in zip(scripts, [*scripts[1:], executable], strict=False):
         _add_file(found, script)
