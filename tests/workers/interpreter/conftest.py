@@ -19,3 +19,10 @@ def py(shared):
     shared.tools.clear()
     shared.async_tools.clear()
     return shared
+
+
+@pytest.fixture
+def agent(tmp_path):
+    """An interpreter under `preset=agent`, with the workspace `tmp_path / "work"`."""
+    with Interpreter(Policy.parse("preset=agent"), workspace=tmp_path / "work", timeout=60) as interpreter:
+        yield interpreter

@@ -172,7 +172,7 @@ def test_otherwise_the_result_says_that_the_state_was_lost(code, error):
 def test_a_death_between_runs_is_reported_by_the_next():
     with Interpreter(Policy.parse("py-sandbox=false")) as py:
         py.run("import signal; signal.setitimer(signal.ITIMER_REAL, 0.2)")
-        while py._worker.is_alive:
+        while py._session.worker.is_alive:
             time.sleep(0.02)
         assert py.run("2") == pinfold.RunResult(value=2, state_lost=True)
 

@@ -13,7 +13,7 @@ from pinfold._workers.guest import main
 
 # What nearly every sandbox loads. Here it is loaded once, and shared.
 _SHARED = """pinfold._python.traps pinfold._python.files.guard pinfold._python.denials pinfold._workers.guest.calls
-    pinfold._workers.wire.kinds pinfold._workers.guest.interpreter.notebook msgspec traceback""".split()
+    pinfold._workers.wire.kinds pinfold._workers.guest.interpreter.service msgspec traceback""".split()
 for _name in _SHARED:
     __import__(_name)
 

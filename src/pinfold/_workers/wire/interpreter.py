@@ -7,6 +7,7 @@ are the protocol's callbacks. Several may be open at once, and the worker gives 
 from typing import Any, NamedTuple
 
 WITHDRAW = ""  # As the name in a callback: the open call of that number is no longer wanted. It still gets one reply.
+PACKAGES = ".packages"  # The directory of a workspace that packages are installed in.
 MAX_OUTPUTS = 1000  # Things displayed in one run.
 
 
@@ -35,6 +36,35 @@ class Run(NamedTuple):
 
 class StopThreads(NamedTuple):
     """Follows a request that was interrupted. The value says whether the code's threads have stopped too."""
+
+
+class Enter(NamedTuple):
+    """The first request to a worker. It is sent again when packages have been installed."""
+
+    workspace: str | None
+
+
+class Execute(NamedTuple):
+    """Run a command. The value is its status (None if its time ran out), stdout, stderr, and whether they were cut."""
+
+    arguments: list[str]
+    stdin: bytes
+    directory: str | None
+    environment: dict[str, str]
+    seconds: float | None
+    max_output: int
+
+
+class Freeze(NamedTuple):
+    """Fork a copy that becomes a fork server on the descriptor that comes along. It replies once when it is ready."""
+
+
+class Save(NamedTuple):
+    """Pickle the variables, in pieces, to the callback "write". The value names those that were left out."""
+
+
+class Load(NamedTuple):
+    """Unpickle variables from what the callback "read" gives."""
 
 
 class Outcome(NamedTuple):

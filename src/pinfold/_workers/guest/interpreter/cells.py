@@ -24,6 +24,11 @@ class Cells:
         self._watchers: dict[str, dict[int, object]] = {}  # By file name, a weak reference to each living code object.
         self._loop: Any = None
 
+    @property
+    def file_names(self) -> list[str]:
+        """Of the runs whose code is still in use."""
+        return list(self._watchers)
+
     def run(self, source: str) -> object:
         """Returns the value of the last expression."""
         self.count += 1
@@ -96,6 +101,13 @@ class Cells:
         finally:
             if task.cancel():  # It was interrupted, and must not go on during the next run.
                 self._loop.run_until_complete(asyncio.wait([task], timeout=_SECONDS_TO_UNWIND))
+
+    def renew_loop(self) -> None:
+        """After a fork, which shares the loop's socket for wake-ups and lacks its threads. Its tasks go on."""
+        if self._loop is not None and not self._loop.is_closed():
+            self._loop._close_self_pipe()
+            self._loop._make_self_pipe()
+            self._loop._default_executor = None
 
     def close_loop(self) -> None:
         """As at the end of `asyncio.run`."""

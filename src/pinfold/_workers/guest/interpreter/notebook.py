@@ -2,6 +2,7 @@
 
 import builtins
 import contextlib
+import os
 import sys
 import types
 from collections.abc import Callable
@@ -19,7 +20,7 @@ from pinfold._workers.wire.encode import encode
 from pinfold._workers.wire.error_description import describe
 from pinfold._workers.wire.format import HEADER, Unsendable
 from pinfold._workers.wire.framing import Parts, read_header
-from pinfold._workers.wire.interpreter import Outcome, Run, StopThreads
+from pinfold._workers.wire.interpreter import PACKAGES, Outcome, Run, StopThreads
 from pinfold._workers.wire.protocol import Answer
 
 _MAX_DENIALS = 100
@@ -34,6 +35,8 @@ class Notebook:
         self.cells = Cells(self.namespace)
         self.streams = Streams()
         self.tools = Tools(worker, self.namespace)
+        self.workspace: str | None = None
+        self._import_path: list[str] = []
         self._denials: dict[Denial, None] = {}
         self._earlier_threads: set[int] = set()
         denials.listen(self._note)
@@ -43,8 +46,28 @@ class Notebook:
         figures.install()
         magics.install(self.cells.run)
 
+    def enter(self, workspace: str | None) -> None:
+        """Make it the working directory. Its modules come after the standard library, as in IPython."""
+        if workspace is None:
+            return
+        packages = f"{workspace}/{PACKAGES}"
+        if workspace != self.workspace:
+            os.chdir(workspace)
+            earlier, self._import_path, self.workspace = self._import_path, [workspace, packages], workspace
+            others = [entry for entry in sys.path if entry not in earlier]
+            at = next((at for at, entry in enumerate(others) if str(entry).endswith("-packages")), len(others))
+            sys.path[:] = [*others[:at], *self._import_path, *others[at:]]
+            inherited = [entry for entry in os.environ.get("PYTHONPATH", "").split(":") if entry not in ("", *earlier)]
+            os.environ.update(PINFOLD_WORKSPACE=workspace, PYTHONPATH=":".join([*inherited, packages]))
+        if os.path.isdir(packages):
+            import site
+
+            site.addsitedir(packages)
+
     def run(self, request: Run, inputs: Pickled) -> Parts:
         def work() -> tuple[object, str | None]:
+            for entry in self._import_path:  # The application may have written a module there.
+                sys.path_importer_cache.pop(entry, None)
             self.tools.offer(request.tools)
             self.streams.pass_on_at_once(request.is_watched)
             self.namespace.update(unpickle(inputs))

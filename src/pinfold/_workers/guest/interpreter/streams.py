@@ -28,7 +28,7 @@ class Streams:
     def __init__(self) -> None:
         self._streams = {1: _open(1), 2: _open(2)}
         self._is_immediate = False
-        self.spares: dict[int, tuple[int, int]] = {}  # For 1 and 2, a copy of the descriptor and its inode.
+        self._spares: dict[int, tuple[int, int]] = {}  # For 1 and 2, a copy of the descriptor and its inode.
         self.adopt_descriptors()
         self.repair()
         os.environ.setdefault("PYTHONUNBUFFERED", "1")  # For the Pythons that the code starts.
@@ -36,7 +36,13 @@ class Streams:
     def adopt_descriptors(self) -> None:
         for number in (1, 2):
             lowest = min(_FIRST_SPARE, os.sysconf("SC_OPEN_MAX") // 2)
-            self.spares[number] = fcntl.fcntl(number, fcntl.F_DUPFD_CLOEXEC, lowest), os.fstat(number).st_ino
+            self._spares[number] = fcntl.fcntl(number, fcntl.F_DUPFD_CLOEXEC, lowest), os.fstat(number).st_ino
+
+    def close_spares(self) -> None:
+        for spare, inode in self._spares.values():
+            with contextlib.suppress(OSError):
+                if os.fstat(spare).st_ino == inode:
+                    os.close(spare)
 
     def pass_on_at_once(self, is_immediate: bool) -> None:
         if is_immediate != self._is_immediate:
@@ -54,7 +60,7 @@ class Streams:
                 with contextlib.suppress(Exception):
                     names[name].flush()
                 names[name] = None  # If this was its last reference, it may close the descriptor now.
-            spare, inode = self.spares[number]
+            spare, inode = self._spares[number]
             try:
                 if os.fstat(spare).st_ino == inode:
                     os.dup2(spare, number)

@@ -40,7 +40,7 @@ class Tools:
         self._numbers = itertools.count()
         self._open: dict[int, Callable[[Reply], object]] = {}  # What to do with the reply to each call.
         self._awaited: dict[object, int] = {}  # For each event loop, the number of its open calls.
-        self._talking = RLock()
+        self.talking = RLock()
         self._is_running = False
         self._last_plain = ""
 
@@ -51,7 +51,7 @@ class Tools:
         """Afterwards no reply is due, so the next message is a request."""
         if not self._worker.owns_channel:
             return
-        with self._talking:
+        with self.talking:
             self._is_running = False
             for number in list(self._open):
                 self._withdraw(number)
@@ -93,7 +93,7 @@ class Tools:
 
     def call(self, name: str, /, *args: object, **kwargs: object) -> Any:
         replies: list[Reply] = []
-        with self._talking, interrupts.held_off():
+        with self.talking, interrupts.held_off():
             self._start(name, args, kwargs, replies.append)
             while not replies:
                 self._receive()
@@ -114,14 +114,14 @@ class Tools:
             with contextlib.suppress(RuntimeError):  # The loop has closed.
                 loop.call_soon_threadsafe(lambda: None if future.done() else future.set_result(reply))
 
-        with self._talking, interrupts.held_off():
+        with self.talking, interrupts.held_off():
             number = self._start(name, args, kwargs, deliver)
             self._awaited[loop] = self._awaited.get(loop, 0) + 1
             loop.add_reader(CHANNEL, self._receive_if_due)
         try:
             reply, parts = await future
         finally:
-            with self._talking, interrupts.held_off():
+            with self.talking, interrupts.held_off():
                 self._withdraw(number)
                 self._awaited[loop] -= 1
                 if not self._awaited[loop]:
@@ -168,7 +168,7 @@ class Tools:
         self._open.pop(reply[0].number)(reply)
 
     def _receive_if_due(self) -> None:
-        with self._talking, interrupts.held_off():
+        with self.talking, interrupts.held_off():
             if self._open and select.select([CHANNEL], [], [], 0)[0]:
                 self._receive()
 

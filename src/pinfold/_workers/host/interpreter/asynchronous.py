@@ -2,7 +2,7 @@
 
 import inspect
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Coroutine, Generator, Mapping, Sequence
 from typing import Any, Self, TypeVar
 
 from pinfold._os.launcher.template import Template
@@ -10,9 +10,11 @@ from pinfold._policy import Policy
 from pinfold._workers.host.deadlines import Expired, deadline, in_thread
 from pinfold._workers.host.interpreter.calls import wait_on
 from pinfold._workers.host.interpreter.exchange import OnOutput
-from pinfold._workers.host.interpreter.interpreter import Interpreter, callers_loop
+from pinfold._workers.host.interpreter.family import Snapshot
+from pinfold._workers.host.interpreter.interpreter import CompletedCommand, Interpreter, callers_loop
 from pinfold._workers.host.interpreter.result import RunResult
 from pinfold._workers.host.interpreter.tools import Tools
+from pinfold._workers.host.interpreter.workspace.files import AsyncFiles, Path
 from pinfold._workers.wire.arguments import PolicyLike
 
 T = TypeVar("T")
@@ -32,10 +34,17 @@ class AsyncInterpreter:
         timeout: float | None = None,
         preload: Sequence[str] = (),
         template: Template | None = None,
+        workspace: Path | None = None,
     ) -> None:
         self._wrap(
             Interpreter(
-                policy, tools=tools, async_tools=async_tools, timeout=timeout, preload=preload, template=template
+                policy,
+                tools=tools,
+                async_tools=async_tools,
+                timeout=timeout,
+                preload=preload,
+                template=template,
+                workspace=workspace,
             )
         )
 
@@ -57,6 +66,14 @@ class AsyncInterpreter:
         """The policy and the tools, worded for a language model."""
         self._plain.tools, self._plain.async_tools = self.tools, self.async_tools
         return self._plain.instructions
+
+    @property
+    def workspace(self) -> str | None:
+        return self._plain.workspace
+
+    @property
+    def files(self) -> AsyncFiles:
+        return AsyncFiles(self._plain.files)
 
     async def __aenter__(self) -> Self:
         await self._in_turn(self._plain.__enter__)
@@ -93,6 +110,41 @@ class AsyncInterpreter:
 
         return await self._in_turn(run)
 
+    async def exec(
+        self,
+        command: Sequence[Path],
+        *,
+        stdin: bytes | str = b"",
+        timeout: float | None = None,
+        cwd: Path | None = None,
+        env: Mapping[str, str] | None = None,
+    ) -> CompletedCommand:
+        return await self._in_turn(lambda: self._plain.exec(command, stdin=stdin, timeout=timeout, cwd=cwd, env=env))
+
+    async def install(self, *requirements: str, timeout: float | None = None) -> list[str]:
+        return await self._in_turn(lambda: self._plain.install(*requirements, timeout=timeout))
+
+    async def snapshot(self) -> Snapshot:
+        return await self._in_turn(self._plain.snapshot)
+
+    async def restore(self, snapshot: Snapshot) -> None:
+        await self._in_turn(lambda: self._plain.restore(snapshot))
+
+    def fork(self) -> "_Forking":
+        """Either `branch = await py.fork()` or `async with py.fork() as branch`."""
+        return _Forking(self._fork())
+
+    async def _fork(self) -> "AsyncInterpreter":
+        branch = object.__new__(type(self))
+        branch._wrap(await self._in_turn(self._plain.fork))
+        return branch
+
+    async def save(self, path: Path, *, timeout: float | None = None) -> list[str]:
+        return await self._in_turn(lambda: self._plain.save(path, timeout=timeout))
+
+    async def load(self, path: Path, *, timeout: float | None = None) -> None:
+        await self._in_turn(lambda: self._plain.load(path, timeout=timeout))
+
     async def reset(self) -> None:
         await self._in_turn(self._plain.reset)
 
@@ -109,6 +161,32 @@ class AsyncInterpreter:
             self._plain.tools, self._plain.async_tools = self.tools, self.async_tools
             return work()
 
-        self._plain._refuse_inside_a_tool()
+        self._plain._session.refuse_inside_a_tool()
         async with self._queues.setdefault(loop, asyncio.Lock()):
             return await in_thread(work_for_the_loop)
+
+
+class _Forking(Coroutine[Any, Any, AsyncInterpreter]):
+    """A coroutine that `async with` takes too."""
+
+    def __init__(self, forking: Coroutine[Any, Any, AsyncInterpreter]) -> None:
+        self._forking = forking
+
+    def __await__(self) -> Generator[Any, None, AsyncInterpreter]:
+        return self._forking.__await__()
+
+    def send(self, value: Any) -> Any:
+        return self._forking.send(value)
+
+    def throw(self, *exception: Any) -> Any:
+        return self._forking.throw(*exception)
+
+    def close(self) -> None:
+        self._forking.close()
+
+    async def __aenter__(self) -> AsyncInterpreter:
+        self._branch = await self._forking
+        return self._branch
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self._branch.close()

@@ -32,16 +32,25 @@ class OwnLoop:
 
     def __init__(self) -> None:
         self._loop: Any = None
+        self._owner = 0  # A forked copy of the application lacks the thread.
+        self._lock = threading.Lock()
         self.close: Callable[[], object] = lambda: None
 
     def __call__(self) -> Any:
-        if self._loop is None:
-            import asyncio
+        import asyncio
 
-            loop = self._loop = asyncio.new_event_loop()
-            threading.Thread(target=lambda: (loop.run_forever(), loop.close()), name="pinfold", daemon=True).start()
-            self.close = weakref.finalize(self, _stop, loop, os.getpid())
+        if self._owner != os.getpid():
+            with self._lock:
+                if self._owner != os.getpid():
+                    loop = self._loop = asyncio.new_event_loop()
+                    threading.Thread(target=_run, args=[loop], name="pinfold", daemon=True).start()
+                    self._owner, self.close = os.getpid(), weakref.finalize(self, _stop, loop, os.getpid())
         return self._loop
+
+
+def _run(loop: Any) -> None:
+    with contextlib.closing(loop):
+        loop.run_forever()
 
 
 def _stop(loop: Any, owner: int) -> None:

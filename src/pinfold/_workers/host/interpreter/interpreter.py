@@ -1,50 +1,63 @@
-"""`Interpreter`: a confined CPython that keeps its variables between runs. `guest/interpreter` is its other half."""
+"""`Interpreter`: a confined CPython that keeps its variables between runs. `guest/interpreter` is its other half.
 
-import contextlib
+This file checks arguments and words results. `session.py` keeps the worker, and `exchange.py` makes one request of it.
+"""
+
 import contextvars
+import copy
 import dataclasses
 import os
-import threading
+import subprocess
 import warnings
 import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
-from pinfold._errors import SandBoxError
+from pinfold._errors import Denial, SandBoxError, SandBoxProtocolError
 from pinfold._os.launcher.template import Template
 from pinfold._policy import Policy
-from pinfold._workers.host.deadlines import check_deadline, deadline, is_cancelled
+from pinfold._workers.host.deadlines import deadline
 from pinfold._workers.host.interpreter import instructions
 from pinfold._workers.host.interpreter.calls import Calls, OwnLoop
-from pinfold._workers.host.interpreter.exchange import Exchange, OnOutput
+from pinfold._workers.host.interpreter.exchange import OnOutput
+from pinfold._workers.host.interpreter.family import Family, Snapshot
 from pinfold._workers.host.interpreter.result import RunResult
+from pinfold._workers.host.interpreter.session import Session
 from pinfold._workers.host.interpreter.tools import Toolbox, Tools
-from pinfold._workers.host.limits import time_limit
+from pinfold._workers.host.interpreter.workspace.directory import Workspace
+from pinfold._workers.host.interpreter.workspace.files import Files, Path, Watch
+from pinfold._workers.host.limits import time_limit, timeout_error
 from pinfold._workers.host.scopes import policy_for_new_sandbox
-from pinfold._workers.host.worker import Worker
-from pinfold._workers.host.worker_sandbox import START_SECONDS, ForkServerLost, WorkerSandbox
-from pinfold._workers.wire import protocol
 from pinfold._workers.wire.arguments import PolicyLike, check_preload, check_timeout
 from pinfold._workers.wire.framing import frame_request
-from pinfold._workers.wire.interpreter import Run
+from pinfold._workers.wire.interpreter import Execute, Load, Run, Save
 
-_SERVICE = "pinfold._workers.guest.interpreter.service"
 _SECONDS_TO_EXIT = 10.0  # At `close`, where there is no timeout.
 _SECONDS_TO_EXIT_AT_RESET = 1.0
+_SECONDS_TO_KILL_A_COMMAND = 2.0
+_SECONDS_TO_SAVE = 120.0
+_SECONDS_TO_INSTALL = 600.0
+_COMMAND_OUTPUT = 16 * 2**20  # Bytes kept of each stream of a command, where the policy has no limit-output.
+_MOST_COMMAND_OUTPUT = 100 * 2**20  # Both streams must fit into one message.
 
-# The turns that this thread or task is working for. An async tool inherits them.
-_turns: contextvars.ContextVar[tuple[object, ...]] = contextvars.ContextVar("turns", default=())
 # The event loop of the `AsyncInterpreter` that this thread is working for.
 callers_loop: contextvars.ContextVar[Any] = contextvars.ContextVar("callers_loop", default=None)
-_interpreters: "weakref.WeakSet[Interpreter]" = weakref.WeakSet()
+
+
+class CompletedCommand(subprocess.CompletedProcess[bytes]):
+    """What `Interpreter.exec` returns."""
+
+    truncated: bool  # stdout or stderr was cut.
+    denials: list[Denial]
 
 
 class Interpreter:
     """Runs source in a confined CPython whose variables last from one run to the next.
 
     The code may call the functions in `tools` by name, and await those in `async_tools`; they run in the application,
-    with data as arguments. `timeout` is the default for each run, in seconds. The modules in `preload` are imported
-    once and survive a `reset`; those of a `template` are imported once for all sandboxes.
+    with data as arguments. `timeout` is the default for each run, in seconds. `workspace` is a directory for the code
+    to work in. The modules in `preload` are imported once and survive a `reset`; those of a `template` are imported
+    once for all sandboxes.
     """
 
     __module__ = "pinfold"
@@ -58,23 +71,22 @@ class Interpreter:
         timeout: float | None = None,
         preload: Sequence[str] = (),
         template: Template | None = None,
+        workspace: Path | None = None,
     ) -> None:
         self._policy = policy_for_new_sandbox(policy, "an Interpreter")
         self.tools, self.async_tools = dict(tools or {}), dict(async_tools or {})
         self._timeout = check_timeout(timeout)
-        self._preload = check_preload(preload)
+        preload = check_preload(preload)
         if template is not None and not isinstance(template, Template):
             raise TypeError(f"template must be a pinfold.Template, not {type(template).__name__}")
-        self._template = template
-        self._toolbox = Toolbox(self._policy, [*self._preload, *(template.preload if template else ())])
+        self._toolbox = Toolbox(self._policy, [*preload, *(template.preload if template else ())])
         self._toolbox.describe(self.tools, self.async_tools)
         self._own_loop = OwnLoop()
-        self._lock = threading.RLock()
-        self._turn: object = None
-        self._sandbox: WorkerSandbox | None = None
-        self._worker: Worker | None = None
-        self._has_run = self._is_loss_untold = self._is_closed = False
-        _interpreters.add(self)
+        directory = None if workspace is None else Workspace.at(workspace)
+        self._session = Session(Family(self._policy, preload, template, directory), directory)
+        self._branches: weakref.WeakSet[Interpreter] = weakref.WeakSet()  # One set for the whole family.
+        self._is_branch = False
+        self._remove_workspace: Callable[[], object] = bool
 
     @property
     def policy(self) -> Policy:
@@ -91,16 +103,26 @@ class Interpreter:
     def instructions(self) -> str:
         """The policy and the tools, worded for a language model."""
         tools = self._toolbox.describe(self.tools, self.async_tools)
-        return instructions.describe(self._policy, self._seconds(None), tools, None)
+        return instructions.describe(self._policy, self._seconds(None), tools, self.workspace)
+
+    @property
+    def workspace(self) -> str | None:
+        """Its absolute path, which is the same inside the sandbox. Use `files` to get at what is in it."""
+        return self._session.workspace.path if self._session.workspace else None
+
+    @property
+    def files(self) -> Files:
+        """Reads and writes the workspace safely, at any time."""
+        return Files(self._need_workspace("files"))
 
     def __enter__(self) -> Self:
-        with self._take_turn():
-            self._ensure_worker()
+        with self._session.turn():
+            self._session.ensure_worker()
         return self
 
     def __exit__(self, *exception: object) -> None:
         if exception and isinstance(exception[1], KeyboardInterrupt):
-            self._has_run = False  # Nobody wants to wait for the code's threads now.
+            self._session.has_state = False  # Nobody wants to wait for the code's threads now.
         self.close()
 
     def run(
@@ -119,122 +141,164 @@ class Interpreter:
             raise TypeError(f"code must be a str, not {type(code).__name__}")
         if on_output is not None and not callable(on_output):
             raise TypeError("on_output must be a function that takes the stream's name and the text")
-        seconds = self._seconds(timeout)
+        seconds, session = self._seconds(timeout), self._session
         tools, async_tools = dict(self.tools), dict(self.async_tools)
         run = Run(str(code), self._toolbox.describe(tools, async_tools), on_output is not None)
         request = frame_request(run, self._toolbox.pack_inputs(inputs or {}))
-        with self._take_turn():
-            exchange = Exchange(self._ensure_worker(), self._calls(tools, async_tools), on_output)
-            self._has_run = True
-            result = exchange.complete(request, seconds)
-            if exchange.listener_error:
-                raise exchange.listener_error
-            if result.state_lost:
-                self._worker, self._is_loss_untold = None, True
-            if self._is_loss_untold:
-                result = dataclasses.replace(result, state_lost=True)
-                self._is_loss_untold = is_cancelled()  # Then nobody reads this result.
+        with session.turn():
+            watch = session.workspace and Watch(session.workspace)
+            result = session.tell_of_loss(session.perform(request, self._calls(tools, async_tools), seconds, on_output))
+            if watch and ((files := watch.changed()) or not watch.is_complete):
+                return dataclasses.replace(result, files=files, truncated=result.truncated or not watch.is_complete)
             return result
+
+    def exec(
+        self,
+        command: Sequence[Path],
+        *,
+        stdin: bytes | str = b"",
+        timeout: float | None = None,
+        cwd: Path | None = None,
+        env: Mapping[str, str] | None = None,
+    ) -> CompletedCommand:
+        """Run a program in the sandbox, in the workspace or in `cwd` below it. `env` adds environment variables.
+
+        As with `subprocess.run`, a program that cannot be started raises, and so does a timeout.
+        """
+        if isinstance(command, str | bytes) or not command:
+            raise TypeError('command must be a list of words, such as ["sort", "a.txt"] or ["sh", "-c", "ls | sort"]')
+        arguments, seconds = [os.fsdecode(word) for word in command], self._seconds(timeout)
+        limit = self._policy.limit("limit-output")
+        request = Execute(
+            arguments,
+            stdin.encode() if isinstance(stdin, str) else bytes(memoryview(stdin)),
+            os.path.join(self.workspace or "", cwd or "") or None,
+            {os.fsdecode(name): os.fsdecode(value) for name, value in (env or {}).items()},
+            seconds,
+            _COMMAND_OUTPUT if limit is None else min(int(limit), _MOST_COMMAND_OUTPUT),
+        )
+        with self._session.turn():
+            result = self._perform(request, {}, seconds and seconds + _SECONDS_TO_KILL_A_COMMAND)
+        match result.value:
+            case (None, bytes(stdout), bytes(stderr), bool()):
+                error = timeout_error(self._policy, seconds)
+                vars(error).update(stdout=stdout, stderr=stderr)
+                raise error
+            case (int(status), bytes(stdout), bytes(stderr), bool(is_cut)):
+                done = CompletedCommand(arguments, status, stdout, stderr)
+                done.truncated, done.denials = is_cut, result.denials
+                return done
+        raise SandBoxProtocolError("the sandbox sent an invalid result")
+
+    def install(self, *requirements: str, timeout: float | None = None) -> list[str]:
+        """Add packages, from wheels, for this workspace alone. Returns what was added, as "name==version"."""
+        from pinfold._workers.host.interpreter.workspace import packages
+
+        workspace, checked = self._need_workspace("install"), packages.check_requirements(requirements)
+        with self._session.turn():
+            self._session.ensure_worker()
+            added = packages.install(checked, workspace, deadline(check_timeout(timeout) or _SECONDS_TO_INSTALL))
+            self._session.enter(self._session.ensure_worker())
+        return added
+
+    def snapshot(self) -> Snapshot:
+        """Keep the variables and the workspace's files as they are now. A run that must be killed goes back to it."""
+        with self._session.turn():
+            return self._session.snapshot()
+
+    def restore(self, snapshot: Snapshot) -> None:
+        """Go back to a snapshot of this interpreter, or of a branch that shares its sandbox."""
+        if not isinstance(snapshot, Snapshot):
+            raise TypeError(f"restore takes what snapshot() returned, not {type(snapshot).__name__}")
+        if snapshot._family is not self._session.family:
+            raise ValueError("the snapshot is of another Interpreter: save() and load() carry variables between them")
+        with self._session.turn():
+            self._session.restore(snapshot)
+
+    def fork(self) -> Self:
+        """Another interpreter in the same sandbox, with a copy of the variables and of the workspace."""
+        with self._session.turn():
+            snapshot = self._session.freeze()
+        family, branch = self._session.family, copy.copy(self)
+        workspace = self._session.workspace and family.new_workspace()
+        branch.tools, branch.async_tools = dict(self.tools), dict(self.async_tools)
+        branch._session, branch._is_branch = Session(family, workspace), True
+        if workspace:
+            branch._remove_workspace = weakref.finalize(branch, family.remove_workspace, workspace)
+        self._branches.add(branch)
+        try:
+            branch.restore(snapshot)
+        except BaseException:
+            branch.close()
+            raise
+        snapshot._files = None  # The branch keeps the snapshot only to fall back on, and that leaves files alone.
+        return branch
+
+    def save(self, path: Path, *, timeout: float | None = None) -> list[str]:
+        """Write the variables to a file, for `load`. Returns the names of those that could not be kept."""
+        from pinfold._workers.host.interpreter import saved_state
+
+        seconds = time_limit(self._policy, check_timeout(timeout) or _SECONDS_TO_SAVE)
+        with self._session.turn():
+            self._session.ensure_state()
+            with saved_state.writing(path, self._session.workspace) as write:
+                lost = self._perform(Save(), {"write": write}, seconds).value
+                if type(lost) is not list or not all(isinstance(name, str) for name in lost):
+                    raise SandBoxProtocolError("the sandbox sent an invalid result")
+        return lost
+
+    def load(self, path: Path, *, timeout: float | None = None) -> None:
+        """Set the variables that `save` wrote. Others stay. If it fails, none has changed."""
+        from pinfold._workers.host.interpreter import saved_state
+
+        seconds = time_limit(self._policy, check_timeout(timeout) or _SECONDS_TO_SAVE)
+        with self._session.turn(), saved_state.reading(path, self._session.workspace) as read:
+            try:
+                self._perform(Load(), {"read": read}, seconds)
+            except SandBoxError:
+                raise
+            except Exception as error:
+                raise SandBoxError(f"cannot load {os.fspath(path)!r}: {type(error).__name__}: {error}") from error
 
     def reset(self) -> None:
         """Forget all variables, and remove the processes and temporary files that the code made."""
-        with self._take_turn():
-            self._end_worker(_SECONDS_TO_EXIT_AT_RESET)
-            self._is_loss_untold = False
+        with self._session.turn():
+            self._session.reset(_SECONDS_TO_EXIT_AT_RESET)
 
     def close(self) -> None:
-        """End the code as a script ends, and then the sandbox. A run in another thread gets a SandBoxCrashError."""
-        self._is_closed = True
-        try:
-            if self._lock.acquire(blocking=False):
-                try:
-                    seconds = self._seconds(None) or _SECONDS_TO_EXIT
-                    if self._turn is None and not self._end_worker(seconds):
-                        message = f"pinfold: the code's threads or exit handlers were killed after {seconds:g} s"
-                        warnings.warn(message, RuntimeWarning, stacklevel=2)
-                finally:
-                    self._lock.release()
-        finally:
-            self._close_sandbox()
+        """End the code as a script ends, and then the sandbox. A run in another thread gets a SandBoxCrashError.
 
-    def _close_sandbox(self) -> None:
-        if self._sandbox:
-            self._sandbox.close()
-        with self._lock:
-            if self._sandbox:  # A run in another thread may just have started a new one.
-                self._sandbox.close()
-            if self._worker and self._turn is None:
-                self._worker.end()
-        self._own_loop.close()
+        Closing a branch ends only that branch, and removes its workspace.
+        """
+        seconds = self._seconds(None) or _SECONDS_TO_EXIT
+        try:
+            for branch in () if self._is_branch else list(self._branches):
+                branch.close()
+            if not self._session.close(seconds):
+                message = f"pinfold: the code's threads or exit handlers were killed after {seconds:g} s"
+                warnings.warn(message, RuntimeWarning, stacklevel=2)
+        finally:
+            self._remove_workspace()
+            if not self._is_branch:
+                self._session.family.close()
+                self._own_loop.close()
 
     def _seconds(self, timeout: float | None) -> float | None:
         return time_limit(self._policy, check_timeout(timeout) or self._timeout)
+
+    def _need_workspace(self, what: str) -> Workspace:
+        if self._session.workspace is None:
+            raise SandBoxError(f"`{what}` needs a workspace: make the Interpreter with workspace=DIRECTORY")
+        return self._session.workspace
 
     def _calls(self, tools: Tools, async_tools: Tools) -> Calls:
         loop = callers_loop.get()
         find_loop: Callable[[], Any] = self._own_loop if loop is None else lambda: loop
         return Calls(self._toolbox, tools, async_tools, find_loop)
 
-    def _refuse_inside_a_tool(self) -> None:
-        if self._turn is not None and self._turn in _turns.get():
-            raise SandBoxError("a tool cannot use the Interpreter that called it, and neither can on_output")
-
-    @contextlib.contextmanager
-    def _take_turn(self) -> Iterator[None]:
-        self._refuse_inside_a_tool()
-        with self._lock:
-            check_deadline(deadline(None))  # It may have been cancelled while it waited.
-            self._turn = object()
-            token = _turns.set((*_turns.get(), self._turn))
-            try:
-                yield
-            finally:
-                self._turn = None
-                _turns.reset(token)
-
-    def _ensure_worker(self) -> Worker:
-        if self._is_closed:
-            raise SandBoxError("this Interpreter is closed")
-        if self._worker and self._worker.is_alive:
-            return self._worker
-        if self._worker:
-            self._worker.end()
-            self._worker, self._is_loss_untold = None, True
-        worker = self._start_worker()
-        worker.ask(protocol.Ping(), seconds=START_SECONDS)  # Not within a run, whose timeout may be short.
-        self._worker, self._has_run = worker, False
-        return worker
-
-    def _start_worker(self) -> Worker:
-        if self._sandbox:
-            with contextlib.suppress(ForkServerLost):
-                return Worker(self._sandbox)
-        self._sandbox = WorkerSandbox(self._policy, _SERVICE, preload=self._preload, template=self._template)
-        return Worker(self._sandbox)
-
-    def _end_worker(self, seconds: float) -> bool:
-        """Returns whether it ended by itself within that time."""
-        worker, self._worker = self._worker, None
-        if worker is None:
-            return True
-        try:
-            if not (self._has_run and worker.is_alive):
-                return True
-            worker.ask_to_exit()
-            return worker.wait_for_exit(deadline(seconds)) or is_cancelled()
-        finally:
-            worker.end()
-
-    def _leave_to_the_parent(self) -> None:
-        """In a forked copy of the application. Another thread may have held the lock, and the sandbox is not ours."""
-        self._lock, self._turn, self._own_loop = threading.RLock(), None, OwnLoop()
-        self._is_loss_untold |= self._worker is not None and self._has_run
-        self._sandbox = self._worker = None
-
-
-def _after_fork() -> None:
-    for interpreter in list(_interpreters):
-        interpreter._leave_to_the_parent()
-
-
-os.register_at_fork(after_in_child=_after_fork)
+    def _perform(self, request: tuple[Any, ...], callbacks: Tools, seconds: float | None) -> RunResult:
+        """A request other than a run. Its error is raised."""
+        result = self._session.perform(frame_request(request), self._calls(callbacks, {}), seconds)
+        if result.error is not None:
+            raise result.error
+        return result

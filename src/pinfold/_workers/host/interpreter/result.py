@@ -15,6 +15,7 @@ _MAX_DENIALS = 10
 _MAX_FILES = 50
 _PNG = b"\x89PNG\r\n\x1a\n"
 _STATE_LOST = "The interpreter was restarted: variables, imports and functions of earlier runs are gone."
+_RESTORED = "The interpreter went back to its last snapshot: what later runs defined is gone, but their files are not."
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -32,6 +33,8 @@ class RunResult:
     images: list[bytes] = dataclasses.field(default_factory=list, repr=False)  # The PNG images among the outputs.
     truncated: bool = False  # Something was cut.
     state_lost: bool = False  # The variables of earlier runs are gone.
+    restored: bool = False  # The lost state was replaced by that of the last snapshot.
+    files: list[str] = dataclasses.field(default_factory=list)  # The workspace's, that the run made or changed.
     outputs: list[dict[str, str | bytes]] = dataclasses.field(default_factory=list, repr=False, compare=False)
     _value_text: str | None = dataclasses.field(default=None, repr=False, compare=False)
 
@@ -104,13 +107,18 @@ def _readable(bundle: dict[str, str | bytes]) -> str:
 
 
 def side_effects(result: RunResult) -> str:
-    return f"Figures drawn: {len(result.images)}" if result.images else ""
+    more = f", and {len(result.files) - _MAX_FILES:,} more" if len(result.files) > _MAX_FILES else ""
+    return join(
+        f"Figures drawn: {len(result.images)}" if result.images else "",
+        f"Files written: {shorten(printable(', '.join(result.files[:_MAX_FILES])))}{more}" if result.files else "",
+    )
 
 
 def problems(result: RunResult) -> str:
     error = result.error and (result.traceback or f"{type(result.error).__name__}: {result.error}")
     denials = [_explain(denial) for denial in result.denials[:_MAX_DENIALS]]
-    return join(shorten(error or ""), shorten(join(*denials)), _STATE_LOST if result.state_lost else "")
+    loss = _RESTORED if result.restored else _STATE_LOST if result.state_lost else ""
+    return join(shorten(error or ""), shorten(join(*denials)), loss)
 
 
 def _explain(denial: Denial) -> str:
