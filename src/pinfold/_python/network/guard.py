@@ -88,7 +88,7 @@ class NetworkGuard:
             if isinstance(answer, Deny):
                 denial = answer.denial if answer.fails_anyway else denials.record(answer.denial, _target(endpoint))
                 raise RuleSocketConnectionRefusedError(denial)
-            if self.session.kernel and not answer.is_own and len(self.reachable) < _MAX_REMEMBERED:
+            if self.session.kernel and len(self.reachable) < _MAX_REMEMBERED:
                 self.reachable.add(endpoint)
 
     def on_send(self, arguments: "tuple[Any, ...]") -> None:

@@ -6,8 +6,10 @@ takes it for a name server that is down.
 """
 
 import _signal
-import _socket
 import errno
+
+from pinfold._python import wrapping
+from pinfold._python.network import socket_type
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -15,9 +17,20 @@ if TYPE_CHECKING:
 
     from pinfold._python.wrapping import Function
 
+RETRIED = ("__init__", "bind", "getpeername", "getsockname", "listen", "setsockopt")  # Each may be supervised.
+LOOKUPS = ("getaddrinfo", "gethostbyname", "gethostbyname_ex")
 _SIGNALS = range(1, _signal.NSIG)
 _get_handler, _set_mask = _signal.getsignal, _signal.pthread_sigmask
-_type_of, _peer_of = _socket.socket.type.__get__, _socket.socket.getpeername
+_SOCK_DGRAM = 2  # This module is loaded while `_socket` is still being made, so it cannot import that.
+
+
+def install_without_guards() -> None:
+    """For `py-sandbox=false`. It checks nothing, and needs no audit hook."""
+    import _socket
+
+    socket_type.replace(_socket, {"connect": connect, "connect_ex": connect}, RETRIED)
+    for name in LOOKUPS:
+        wrapping.replace(_socket, name, wrapping.around, undisturbed)
 
 
 def undisturbed(function: "Function", /, *args: object, **kwargs: object) -> object:
@@ -33,7 +46,7 @@ def undisturbed(function: "Function", /, *args: object, **kwargs: object) -> obj
 
 def connect(original: "Function", sock: "Any", address: object) -> object:
     """`original` is `connect` or `connect_ex`."""
-    if _type_of(sock) == _socket.SOCK_DGRAM:
+    if sock.type == _SOCK_DGRAM:
         return undisturbed(original, sock, address)
     while True:
         try:
@@ -48,7 +61,7 @@ def connect(original: "Function", sock: "Any", address: object) -> object:
 
 def _was_never_tried(sock: "Any") -> bool:
     try:
-        _peer_of(sock)
+        sock.getpeername()
     except OSError as error:
         from select import POLLIN, poll
 

@@ -8,7 +8,7 @@ import errno
 import sys
 
 from pinfold._python import hook, wrapping
-from pinfold._python.network import interruptions
+from pinfold._python.network import interruptions, socket_type
 from pinfold._session import current
 
 TYPE_CHECKING = False
@@ -20,7 +20,6 @@ if TYPE_CHECKING:
     from pinfold._python.wrapping import Function
 
 _EVENTS = "__new__ bind connect getaddrinfo gethostbyaddr gethostbyname sendmsg sendto".split()
-_ONLY_RETRIED = ("__init__", "getpeername", "getsockname", "setsockopt")  # Each is supervised for some sockets.
 _guards: "list[NetworkGuard]" = []
 
 
@@ -57,13 +56,13 @@ def _connect(original: "Function", self: "Any", address: object, /) -> object:
 
 def _bind(original: "Function", self: "Any", address: object, /) -> None:
     address = _guard().numeric(self, address)
-    wrapping.retrying(original)(self, address)
+    original(self, address)
     _guard().bound(self, address)
 
 
 def _listen(original: "Function", self: "Any", /, *backlog: object) -> None:
     _guard().check_listen(self)
-    wrapping.retrying(original)(self, *backlog)
+    original(self, *backlog)
     _guard().listening(self)
 
 
@@ -101,7 +100,10 @@ def _check_name_info(address: "Any" = None, flags: "Any" = 0, /, *_: object) -> 
         _guard().on_reverse_lookup(address)
 
 
-def _methods(base: "Any") -> "dict[str, Function]":
+def patch(module: "ModuleType") -> None:
+    for name in interruptions.LOOKUPS:
+        wrapping.replace(module, name, wrapping.around, _resolve)
+    wrapping.replace(module, "getnameinfo", wrapping.checked, _check_name_info)
     bodies: dict[str, Function] = {
         "bind": _bind,
         "connect": _connect,
@@ -110,27 +112,7 @@ def _methods(base: "Any") -> "dict[str, Function]":
         "sendmsg": _sendmsg,
         "sendto": _sendto,
     }
-    methods = {name: wrapping.around(getattr(base, name), body) for name, body in bodies.items()}
-    methods |= {name: wrapping.retrying(getattr(base, name)) for name in _ONLY_RETRIED}
-    for name, method in methods.items():
-        method.__name__, method.__qualname__, method.__doc__ = name, f"socket.{name}", getattr(base, name).__doc__
-    return methods
-
-
-def patch(module: "ModuleType") -> None:
-    for name in ("getaddrinfo", "gethostbyname", "gethostbyname_ex"):
-        wrapping.replace(module, name, wrapping.around, _resolve)
-    wrapping.replace(module, "getnameinfo", wrapping.checked, _check_name_info)
-    base = vars(module).get("socket")
-    if base is None or base.__base__ is not object:
-        return  # The module has not run yet, or is patched already.
-    members = {"__module__": base.__module__, "__doc__": base.__doc__, "__slots__": (), **_methods(base)}
-    guarded = type("socket", (base,), members)
-    vars(module).update(socket=guarded, SocketType=guarded)
-    facade = vars(sys.modules.get("socket", module))
-    if getattr(facade.get("socket"), "__bases__", ()) == (base,) and facade["socket"] is not guarded:
-        facade["socket"].__bases__ = (guarded,)
-        facade["SocketType"] = guarded
+    socket_type.replace(module, bodies, interruptions.RETRIED)
 
 
 for _name in _EVENTS:
