@@ -20,8 +20,8 @@ MAX_LINES, MAX_FILES = 450, 16
 
 # Each part imports only from those before it. "__init__" is the public interface.
 ORDER = """
-    _denial _error_kinds _errors _policy _events _session _facts _learn _os _eval _python _workers _evaluation __init__
-    integrations _cli __main__
+    _denial _error_kinds _errors _policy _events _session _facts _learn _os _gateway _eval _python _workers
+    _evaluation __init__ integrations _cli __main__
 """.split()
 
 # The imports that go the other way. None may run when its module loads.

@@ -1,6 +1,12 @@
 """`Denial`, which explains each refusal, and the two exceptions that every run needs. Import them from `_errors`."""
 
-_VERBS = {"connect": "connect to", "listen": "listen on", "lookup": "look up", "env": "read the variable"}
+_VERBS = {
+    "connect": "connect to",
+    "listen": "listen on",
+    "lookup": "look up",
+    "env": "read the variable",
+    "http": "send",
+}
 
 
 def printable(text: str) -> str:

@@ -241,6 +241,11 @@ def test_check_says_what_a_correct_rule_leaves_out(checked, text, gap):
     assert text.startswith("ignore") or checked(text) == ""
 
 
+@pytest.mark.parametrize("target", ["udp|192.0.2.53|53", "tcp|dns.example.com|853", "*|10.0.0.0/8|1-100"])
+def test_check_warns_of_a_rule_that_reaches_a_name_server(checked, target):
+    assert "name server" in checked(f"net=ALLOW|{target}|OUT")
+
+
 def test_added_rules_report_only_their_own_doubts():
     reported = []
     select_policy(read("ignore=a b")[0], ["ignore=c d"], warn=reported.append)

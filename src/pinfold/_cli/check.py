@@ -12,8 +12,10 @@ from pinfold._policy import DEFAULT_FILE, Policy, Rule, portable_path, select_po
 from pinfold._policy.addresses import format_ports
 from pinfold._policy.capabilities import capabilities_of
 from pinfold._policy.decisions.files import FileRules
+from pinfold._policy.decisions.http import HttpRule
 from pinfold._policy.decisions.network import NetRule
 from pinfold._policy.language.keys import DOUBT, NO_EFFECT, NUMBERS
+from pinfold._policy.review.compare_http import in_words
 from pinfold._policy.review.risks import risk_of
 
 _SETTINGS = ("preset", "os-sandbox", "py-sandbox", "learn", NO_EFFECT, DOUBT)
@@ -82,6 +84,8 @@ def _notes(policy: Policy, files: FileRules) -> Iterator[tuple[str, Rule | None]
         grant = placed.get(rule)
         if rule.key == NO_EFFECT:
             yield "this key of pysandboxes has no effect here", rule
+        elif rule.key == "secret" and not os.environ.get(rule.parsed[0], "").strip():
+            yield f"{rule.parsed[0]} is not set here, and a run will not start without it", rule
         elif rule.key == "exec" and grant is None:
             yield "this host has no such program", rule
         elif grant and grant.kind == "missing":
@@ -104,6 +108,7 @@ def _rights(policy: Policy) -> Iterator[tuple[str, str, Rule | None]]:
     launcher = "launcher" if provider.confines else "not enforced"
     limits = "kernel" if provider.has_kernel else launcher
     layers = {"env": launcher, "unenv": launcher, "python-import": python, "python-api": python}
+    layers |= dict.fromkeys(("http", "secret"), "gateway" if provider.has_kernel else "not enforced")
     for rule in policy.rules:
         if rule.key.startswith("eval-"):
             yield rule.text, "eval", rule
@@ -121,6 +126,10 @@ def _in_words(rule: Rule, policy: Policy) -> str:
         verbs = " and ".join({"IN": "listen on", "OUT": "connect to"}[direction] for direction in net.directions)
         ports = f"{'/'.join(net.protocols)} port {format_ports(net.ports)}"
         return f"{'' if net.allows else 'never '}{verbs} {net.host}, {ports}"
+    if rule.key == "http":
+        return f"{'' if rule.parsed[0] == 'ALLOW' else 'never '}send {in_words(HttpRule(rule))}"
+    if rule.key == "secret":
+        return f"use {rule.parsed[0]} in requests to {rule.value.partition('|')[2]}, without reading it"
     if rule.key == "python-api":
         return rule.value.replace("ALLOW:", "call ").replace("DENY:", "never call ")
     if rule.key == "env":

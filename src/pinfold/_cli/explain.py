@@ -14,12 +14,13 @@ from pinfold._facts.links import resolve
 from pinfold._policy import DEFAULT_FILE, Policy, Rule, addresses, quote, select_policy
 from pinfold._policy.addresses import normal_name
 from pinfold._policy.capabilities import capabilities_of
-from pinfold._policy.decisions import Deny, Fact, Rules
+from pinfold._policy.decisions import Deny, Fact, Rules, url_paths
 from pinfold._policy.decisions import file_operations as files
 from pinfold._policy.decisions import network_operations as network
 from pinfold._policy.decisions.files import Grant
-from pinfold._policy.language import call_table
-from pinfold._policy.language.syntax import suggest
+from pinfold._policy.decisions.http import HttpRules
+from pinfold._policy.language import call_table, http_rules
+from pinfold._policy.language.syntax import Mistake, suggest
 
 if TYPE_CHECKING:
     from collections.abc import Callable
@@ -41,7 +42,7 @@ _ON_A_PATH: "dict[str, tuple[Callable[[str], Operation], bool]]" = {
     "remove": (files.Change, False),
 }
 _ON_TWO_PATHS: "dict[str, Callable[[str, str], Operation]]" = {"rename": files.Rename, "link": files.Link}
-_ACTIONS = (*_ON_A_PATH, *_ON_TWO_PATHS, "connect", "bind", "listen", "env", "import", "call", "exec")
+_ACTIONS = (*_ON_A_PATH, *_ON_TWO_PATHS, "connect", "bind", "listen", "http", "env", "import", "call", "exec")
 _SCHEME_PORTS = {"http": 80, "https": 443, "ws": 80, "wss": 443}
 
 
@@ -52,13 +53,15 @@ class _BadTarget(Exception):
 def main(arguments: list[str]) -> int:
     parser = argument_parser("explain", __doc__)
     parser.add_argument("action", choices=_ACTIONS, metavar="ACTION", help=", ".join(_ACTIONS))
-    parser.add_argument("target", metavar="TARGET", help="a path, [udp://]HOST:PORT, a URL, or a name")
+    parser.add_argument("target", metavar="TARGET", help="a path, [udp://]HOST:PORT, [METHOD] URL, or a name")
     parser.add_argument("new_path", metavar="NEW_PATH", nargs="?", help="for rename and link")
     parser.add_argument("--policy", metavar="FILE", help=f"default: ./{DEFAULT_FILE}, else the built-in policy")
     parser.add_argument("--address", help="what HOST resolves to; default: some public address. Nothing is looked up")
     parser.epilog = "--KEY=VALUE adds a policy rule."
     parser.allow_abbrev = False
     options, extra = parser.parse_known_intermixed_args(arguments)
+    if options.action == "http" and options.new_path:
+        options.target, options.new_path = f"{options.target} {options.new_path}", None
     if stray := [argument for argument in extra if not (argument.startswith("--") and "=" in argument)]:
         parser.error(f"unrecognized arguments: {' '.join(stray)}")
     if options.action in _ON_TWO_PATHS and not options.new_path:
@@ -115,6 +118,8 @@ def _judge(policy: Policy, action: str, target: str, new_path: str, address: str
             verdict = _file(policy, operation, {_locate(target, follows=action == "connect"): target})
         case "connect" | "bind" | "listen":
             verdict = _network(policy, action, target, address)
+        case "http":
+            verdict = _request(policy, target, address)
         case "env":
             verdict = policy.deny_env(target) or next(iter(policy.env_rules(target)), None)
         case "import":
@@ -212,6 +217,22 @@ def _network(policy: Policy, action: str, target: str, address: str | None) -> V
     if isinstance(answer, Deny):
         return answer.denial.with_target(f"{host}:{port}") if assumed else answer.denial
     return answer.rule
+
+
+def _request(policy: Policy, target: str, address: str | None) -> Verdict | None:
+    method, _, url = target.rpartition(" ")
+    try:
+        origin, path = http_rules.parse_url(url)
+    except Mistake as mistake:
+        raise _BadTarget(str(mistake)) from None
+    connection = _network(policy, "connect", http_rules.format_origin(origin), address)
+    is_forbidden = isinstance(connection, Denial) and connection.rule
+    if is_forbidden or origin[1:] not in policy.gateway_origins:
+        return connection
+    address = address or origin[1]
+    if addresses.parse_address(address) is None:
+        address = "127.0.0.1" if address == "localhost" else addresses.format_address(_unremarkable_address(policy))
+    return HttpRules(policy).judge(method or "GET", origin, url_paths.without_dot_segments(path or "/"), address)
 
 
 def _endpoint(target: str) -> tuple[str, str, int]:

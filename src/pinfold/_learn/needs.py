@@ -22,6 +22,7 @@ from pinfold._policy.capabilities import CAPABILITIES, capabilities_of
 from pinfold._policy.decisions import Rules
 from pinfold._policy.decisions.file_operations import Execute
 from pinfold._policy.decisions.files import is_within
+from pinfold._policy.decisions.http import learned_fields
 from pinfold._policy.language import call_table, keys
 from pinfold._policy.language.eval_rules import EvalRules, profiles
 from pinfold._policy.language.syntax import Mistake
@@ -58,7 +59,7 @@ class Needs:
         # Each step sees what the earlier ones allow: an import grants sources, and a program grants its calls.
         for step in (
             *(self._imports, self._local_modules, self._programs, self._cached_pickles, self._calls, self._files),
-            *(self._sockets, self._lookups, self._provider, self._variables, self._eval),
+            *(self._requests, self._sockets, self._lookups, self._provider, self._variables, self._eval),
         ):
             step()
             self._take_in_pending()
@@ -160,6 +161,13 @@ class Needs:
             if _is_cached_pickle(path, self.policy.directory) and not self._is_in_run_directory(path):
                 self._add("python-api", "ALLOW:deserialization", f"{access.who}, to load its cache")
                 return
+
+    def _requests(self) -> None:
+        """Only the gateway's word counts: it reports each request that no `http` rule covers yet."""
+        seen = self._seen.attempted("http")
+        requests = [(method, url) for url, access in seen.items() for method in access.kernel_details]
+        for field in learned_fields(requests):
+            self._add("http", field, "through the gateway")
 
     def _sockets(self) -> None:
         for field, who in network_needs.for_sockets(self._seen, self._next_run(), self.unmet):

@@ -11,6 +11,7 @@ _SECTIONS = (
     (("env",), "# Variables. env=NAME=${NAME} forwards one; no other is visible."),
     (("expose-",), "# Files. expose-ro=PATH reads, expose-rw=PATH also writes, ignore=GLOB hides."),
     (("net",), "# Network. net=ALLOW|tcp|HOST|PORTS|OUT, or IN to listen (port 0: the kernel's choice); DENY wins."),
+    (("http",), "# Requests. http=ALLOW|METHODS|URL, where * in the path is a wildcard; DENY wins."),
     (("python-import",), "# Imports. What a listed module imports for itself comes with it."),
     (("python-api",), "# Sensitive calls. python-api=ALLOW:FUNCTION or CATEGORY; DENY:FUNCTION beats its category."),
     (("exec",), "# Programs that may be started. They inherit the sandbox."),

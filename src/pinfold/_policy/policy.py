@@ -152,7 +152,12 @@ class Policy:
         exact, patterns = self._derived[key]
         return [exact[name]] if name in exact else [rule for rule in patterns if matches(rule.value, name)]
 
+    def _secret_rules(self, name: str) -> list[Rule]:
+        return [rule for rule in self.rules_for("secret") if rule.parsed[0] == name]
+
     def deny_env(self, name: str) -> Denial | None:
+        if self._secret_rules(name):  # It holds a placeholder, which the gateway makes.
+            return None
         if removals := self._matching("unenv", name):
             return removals[0].refuse("env", name)
         if self.learning or self._matching("env", name):
@@ -162,6 +167,8 @@ class Policy:
 
     def env_rules(self, name: str) -> list[Rule]:
         """The rules that give a variable its value: the exact one, else the patterns with most fixed characters."""
+        if secrets := self._secret_rules(name):
+            return secrets
         rules = self._matching("env", name)
         most = max((len(rule.value.replace("*", "")) for rule in rules), default=0)
         return [rule for rule in rules if len(rule.value.replace("*", "")) == most]
@@ -170,7 +177,7 @@ class Policy:
         """The variables that the sandbox gets."""
         result = {}
         for name in dict.fromkeys([*host, *(rule.value for rule in self.rules_for("env") if "*" not in rule.value)]):
-            if self.deny_env(name):
+            if self.deny_env(name) or self._secret_rules(name):
                 continue
             rules = self.env_rules(name)
             values = {expand(rule.parsed, host, {rule.value: name}) for rule in rules} or {host.get(name)}

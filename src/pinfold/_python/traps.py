@@ -110,6 +110,11 @@ def install(session: "Session") -> None:
     hook.on("import", _report_native_code)
     wrapping.on_load("threading", lambda module: _trap_ends_of_threads(module, file_traps))
     wrapping.on_load("multiprocessing.pool", _trap_pool_workers)
+    if session.kernel and session.policy.gateway_origins:
+        from pinfold._python.network import gateway_trust
+
+        wrapping.on_load("certifi.core", gateway_trust.patch_certifi)
+        wrapping.on_load("pycurl", gateway_trust.patch_pycurl)
     _speed_up_deepcopy_when_used()
     hook.install()
     _trap_sensitive_calls()  # After the hook, because sys.addaudithook is one of them.

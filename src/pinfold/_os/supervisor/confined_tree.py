@@ -4,12 +4,17 @@ import os
 
 from pinfold._os.linux import procfs
 
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from pinfold._os.supervisor.gateway import Gateway
+
 
 class ConfinedTree:
     def __init__(self, program: int, parent: int) -> None:
         self.program = program
         self.parent = parent  # Of the program and of its orphans: the supervisor, or process 1 of the namespaces.
-        self.rightless_launchers: set[int] = set()  # Our other children, which `rightless` starts.
+        self.rightless_launchers: set[int] = set()  # Our other children: the gateway, and what `rightless` starts.
+        self.gateway: Gateway | None = None
 
     def members(self) -> list[int]:
         roots = [pid for pid in procfs.children(self.parent) if pid not in self.rightless_launchers]
@@ -22,7 +27,7 @@ class ConfinedTree:
 
     def counted(self) -> list[int]:
         """Every process whose CPU time and memory count against the limits."""
-        return procfs.descendants(os.getpid())
+        return [pid for pid in procfs.descendants(os.getpid()) if not (self.gateway and pid == self.gateway.pid)]
 
     def has_member(self, thread: int) -> bool:
         pid = procfs.status(thread, "Tgid")

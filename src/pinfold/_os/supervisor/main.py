@@ -35,6 +35,7 @@ if TYPE_CHECKING:
     from collections.abc import Callable
 
     from pinfold._os.control import Application
+    from pinfold._os.supervisor.gateway import Gateway
     from pinfold._os.supervisor.limits.enforcement import Limits
 
 _SECONDS_AFTER_SIGTERM = 5
@@ -101,6 +102,7 @@ class _Supervisor:
 
     def run(self, recipe: last_steps.Recipe) -> None:
         job, loop = self._job, self._loop
+        gateway = self._start_gateway()
         self._prepare_parts(recipe)
         process_tree.adopt_orphans()
         # These came for the whole group, before the program was in it.
@@ -115,6 +117,9 @@ class _Supervisor:
             await_launcher=self._await_launcher,
         )
         self._child = started.child
+        if gateway:
+            started.tree.gateway = gateway
+            started.tree.rightless_launchers.add(gateway.pid)
         self._step_aside(recipe)
         for number in too_early:
             os.kill(started.tree.program, number)
@@ -149,6 +154,13 @@ class _Supervisor:
                 say(f"{grant.path!r} was replaced during the run, and only a run with --audit-log can use the new one")
         is_written = self._records.close(outcome, saw_every_open=bool(plan and plan.decides_every_open))
         return outcome if is_written or outcome.status else Outcome(CANNOT_START)
+
+    def _start_gateway(self) -> "Gateway | None":
+        if not (self._policy.gateway_origins and capabilities_of(self._policy).confines):
+            return None
+        from pinfold._os.supervisor.gateway import Gateway
+
+        return Gateway(self._job, self._policy, self._files, self._loop, self._records)
 
     def _prepare_parts(self, recipe: last_steps.Recipe) -> None:
         job, policy = self._job, self._policy

@@ -36,7 +36,7 @@ _EVAL_LISTS = ("eval-syntax", "eval-call", "eval-attribute", "eval-import", "eva
 _EVAL_CHOICES = ("eval-preset", "eval-namespace", "eval-isolation")
 _COMMA_LISTS = ("unenv", "ignore", "python-import", "python-api", "exec", *_EVAL_LISTS)
 _SINGLE = ("preset", "os-sandbox", "py-sandbox", "learn", *_EVAL_CHOICES, *NUMBERS)
-KEYS = ("env", "expose-ro", "expose-rw", "net", *_COMMA_LISTS, *_SINGLE)
+KEYS = ("env", "expose-ro", "expose-rw", "net", "http", "secret", *_COMMA_LISTS, *_SINGLE)
 
 # Keys of pysandboxes that mean nothing here. Their rules get this key, so that nothing but `check` sees them.
 NO_EFFECT = "no-effect"
@@ -90,6 +90,8 @@ class Line:
             raise Mistake("only eval keys take a profile, named with letters, digits, '_' and '-': eval-call:NAME=len")
         if key == "env":
             return [self._env()]
+        if key in ("http", "secret"):
+            return self._gateway_rule()
         if key == "net":
             return self._net()
         fields = self._fields("," if key in _COMMA_LISTS else "")
@@ -146,6 +148,22 @@ class Line:
         elif self._has_expanded_star(rule, fields, "the rule allows nothing"):
             return []
         return [rule]
+
+    def _gateway_rule(self) -> list[Rule]:
+        from pinfold._policy.language import http_rules
+
+        fields = self._fields("|")
+        written = "|".join(field[0] for field in fields)
+        if self._key == "secret":
+            if len(fields) != 2:
+                raise Mistake("expected two fields, as in secret=API_TOKEN|https://api.example.com")
+            # The name is taken as written. Expanded, `${API_TOKEN}` would put the secret itself into the policy.
+            return [self._rule(written, *http_rules.parse_secret(fields[0][0], expanded(fields[1], self._variables)))]
+        if len(fields) != 3:
+            raise Mistake("expected three fields, as in http=ALLOW|GET,HEAD|https://api.example.com/v1/*")
+        rule = self._rule(written, *http_rules.parse_http(*(expanded(field, self._variables) for field in fields)))
+        is_void = rule.parsed[0] == "ALLOW" and self._has_expanded_star(rule, fields, "the rule allows nothing")
+        return [] if is_void else [rule]
 
     def _ignore(self, field: Field) -> list[Rule]:
         """The pattern as it is written, and after a likely mistake also those that were meant."""

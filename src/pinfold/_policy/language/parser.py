@@ -5,8 +5,8 @@ import sys
 
 from pinfold._errors import ConfigSyntaxError, printable
 from pinfold._policy.language import keys, spelling, values
-from pinfold._policy.language.syntax import Mistake, Scanner
-from pinfold._policy.rule import Rule
+from pinfold._policy.language.syntax import Mistake, Scanner, variables_in
+from pinfold._policy.rule import Rule, matches
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -79,6 +79,7 @@ class Parser:
             else:
                 self._add_line(line, "command line", "", 0)
         settled.update(self._settle(self._rules))
+        self._keep_secrets_out(list(settled.values()))
         if self._errors:
             raise ConfigSyntaxError(*self._errors)
         rules = list(settled.values())
@@ -96,6 +97,18 @@ class Parser:
             if first is not rule and first.meaning != rule.meaning:
                 self._error(rule.origin, f"'{rule.text}' contradicts '{first.text}' ({first.origin}); keep one")
         return settled
+
+    def _keep_secrets_out(self, rules: list[Rule]) -> None:
+        for secret in (rule for rule in rules if rule.key == "secret"):
+            name = secret.parsed[0]
+            is_removed = any(rule.key == "unenv" and matches(rule.value, name) for rule in rules)
+            for rule in (rule for rule in rules if rule.key == "env"):
+                if (matches(rule.value, name) and not is_removed) or (
+                    rule.value != name and name in variables_in(rule.parsed)
+                ):
+                    remedy = f"add unenv={name}" if "*" in rule.value else "remove that rule"
+                    forwarding = f"'env={rule.value}=...' ({rule.origin})"
+                    self._error(secret.origin, f"{name} is a secret, but {forwarding} forwards or sets it; {remedy}")
 
     def _count(self, size: int, name: str) -> None:
         self._size += size

@@ -11,10 +11,12 @@ from typing import Any
 
 from pinfold._policy.capabilities import capabilities_of
 from pinfold._policy.decisions.files import FileRules, is_within
+from pinfold._policy.decisions.http import HttpRules
 from pinfold._policy.language import call_table
 from pinfold._policy.language.eval_rules import eval_rights
 from pinfold._policy.language.keys import NUMBERS
 from pinfold._policy.policy import Policy
+from pinfold._policy.review.compare_http import http_gains
 from pinfold._policy.review.compare_network import network_gains
 from pinfold._policy.review.risks import looks_like_socket
 from pinfold._policy.rule import Rule, is_pattern, matches
@@ -28,7 +30,8 @@ def gains(old: Policy, new: Policy, old_files: FileRules, new_files: FileRules) 
     """What `new` allows and `old` does not. Swap the arguments for what is lost."""
     changes = [
         *_file_gains(_exposed_only(old_files), _exposed_only(new_files)),
-        *(("network", right, rule) for right, rule in network_gains(old.network, new.network)),
+        *(("network", right, rule) for right, rule in network_gains(HttpRules(old).network, HttpRules(new).network)),
+        *http_gains(old, new),
         *_variable_gains(old, new),
         *_import_gains(old, new),
         *_call_gains(old, new),
@@ -112,8 +115,8 @@ def _variable_gains(old: Policy, new: Policy) -> Iterator[Change]:
 
     named = [rule.value for policy in (old, new) for key in ("env", "unenv") for rule in policy.rules_for(key)]
     for name in dict.fromkeys(name for name in named if "*" not in name and not new.deny_env(name)):
-        before = [] if old.deny_env(name) else old.env_rules(name)
-        for rule in new.env_rules(name):
+        before = [] if old.deny_env(name) else [rule for rule in old.env_rules(name) if rule.key == "env"]
+        for rule in (rule for rule in new.env_rules(name) if rule.key == "env"):
             # A pattern sets only names that the host has, which matters unless the value is the host's own.
             same = [other for other in before if source(other) == source(rule)]
             if not any(other.value == name or rule.value != name or source(rule) == ((None, None),) for other in same):

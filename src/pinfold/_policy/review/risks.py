@@ -5,10 +5,12 @@ import os
 from pinfold._policy import addresses
 from pinfold._policy.capabilities import capabilities_of
 from pinfold._policy.decisions.files import is_within
-from pinfold._policy.decisions.network import NetRule
+from pinfold._policy.decisions.http import HttpRules
+from pinfold._policy.decisions.network import NAME_SERVER_PORTS, NetRule
 from pinfold._policy.decisions.suggestions import is_broad as is_broad
 from pinfold._policy.decisions.suggestions import looks_secret as looks_secret
 from pinfold._policy.language import call_table
+from pinfold._policy.language.http_rules import is_loopback
 from pinfold._policy.policy import Policy
 from pinfold._policy.rule import Rule, matches, split_pattern
 
@@ -54,6 +56,8 @@ def risk_of(rule: Rule, policy: Policy, home: str) -> str:
             return "" if policy.deny_env(rule.value) else _variable_risk(rule)
         case "net":
             return _network_risk(NetRule(rule), policy)
+        case "http" | "secret":
+            return _gateway_risk(rule, policy)
         case "python-import":
             return _EVERY_IMPORT if rule.value == "*" else ""
         case "ignore":
@@ -105,8 +109,8 @@ def _variable_risk(rule: Rule) -> str:
         return "forwards every variable, secrets included"
     if any("*" in name for name in forwarded):
         return "forwards every variable that matches, also those set later"
-    if any(map(is_secret_variable, forwarded)):
-        return "probably forwards a secret"
+    for name in filter(is_secret_variable, forwarded):
+        return f"probably forwards a secret; with secret={name}|https://HOST, code can use it and never read it"
     return "probably writes a secret into the policy" if rule.parsed and is_secret_variable(rule.value) else ""
 
 
@@ -118,10 +122,14 @@ def _network_risk(rule: NetRule, policy: Policy) -> str:
         if rule.spans_public_network:
             internal = link_local and not policy.deny_connect(rule.protocols[0], "169.254.0.0", rule.ports[0][0])
             return "data can be sent anywhere" + (", and internal hosts reached; consider @public" if internal else "")
+        if rule.reaches_name_servers:
+            return "a name server passes any name on, so data can be sent anywhere; lookups need no such rule"
         if rule.name in addresses.METADATA_NAMES or (len(rule.ranges) == 1 and rule.ranges[0] in addresses.METADATA):
             return "a cloud's metadata service hands out this machine's credentials"
         if link_local:
             return "link-local addresses reach services of the host and of its cloud"
+        if rule.ranges and any(addresses.contains(rule.ports, port) for port in NAME_SERVER_PORTS):
+            return "reaches many internal services, and any name server among them passes data on to anywhere"
         if rule.host == "@private" or (rule.ranges and rule.ports[0][1] - rule.ports[0][0] > 1024):
             return "reaches many internal services"
         if rule.name.startswith("*."):
@@ -129,6 +137,23 @@ def _network_risk(rule: NetRule, policy: Policy) -> str:
     if "IN" in rule.directions and (not rule.ranges or addresses.without(rule.ranges, addresses.LOOPBACK)):
         return "other machines can connect"
     return ""
+
+
+def _gateway_risk(rule: Rule, policy: Policy) -> str:
+    origin = rule.parsed[2:5] if rule.key == "http" else rule.parsed[1:]
+    _, host, port = origin
+    rules = HttpRules(policy)
+    reaching = [each for each in rules.network.rules if each.allows and each.applies("OUT", "tcp", port)]
+    if rule.key == "http":
+        wide = next((each.rule for each in reaching if each.spans_public_network), None)
+        if wide is None or is_loopback(host):
+            return ""
+        return f"'{wide.text}' goes round this rule at any address of the host that no lookup here has shown"
+    if any(each.allows for each in rules.by_origin[origin]):
+        return ""
+    if any(each.ranges or each in rules.network.with_name(host) for each in reaching):
+        return "any request to this origin can use the secret; http= rules narrow that"
+    return "it grants no network, and no http or net rule reaches this origin"
 
 
 def _denial_gap(rule: NetRule, policy: Policy) -> str:
