@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from pinfold._errors import SandBoxProtocolError as SandBoxProtocolError
     from pinfold._errors import SandBoxTimeoutError as SandBoxTimeoutError
     from pinfold._errors import sandbox_denials as sandbox_denials
+    from pinfold._evaluation import Evaluator as Evaluator
     from pinfold._evaluation import guarded_eval as guarded_eval
     from pinfold._os.launcher.template import Template as Template
     from pinfold._policy import Policy as Policy
@@ -42,6 +43,7 @@ _HOMES = {
     "Denial": "_errors",
     "EvalInterrupted": "_errors",
     "EvalSyntaxRejected": "_errors",
+    "Evaluator": "_evaluation",
     "Executor": "_workers",
     "Interpreter": "_workers",
     "Policy": "_policy",

@@ -2,6 +2,7 @@
 
 import os
 
+from pinfold._facts.system_paths import PROGRAM_FOLDERS
 from pinfold._policy.decisions.files import FileRules, lineage
 
 TYPE_CHECKING = False
@@ -22,6 +23,8 @@ def nearby_directories(policy: "Policy", files: FileRules, working_directory: st
     parents |= {
         path for path, reason in files.protected.items() if reason.startswith(_IMPORT_ROOT) and os.path.isdir(path)
     }
+    if any(grant.purpose == "the command" for grant in files.grants):  # Else a shell says "command not found".
+        parents.update(filter(os.path.isdir, PROGRAM_FOLDERS))
     return sorted({working_directory, *map(os.path.realpath, parents)})
 
 
