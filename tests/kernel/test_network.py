@@ -5,6 +5,8 @@ import sys
 
 import pytest
 
+import pinfold
+
 
 @pytest.fixture
 def free_port():
@@ -341,3 +343,18 @@ def test_own_listeners_are_found_without_proc_net_or_without_sock_diag(one_box, 
             "s = udp(); s.bind(('127.0.0.1', 0)); udp().sendto(b'x', s.getsockname()); s.recv(1)",
         ],
     )
+
+
+@pytest.mark.kernel
+def test_sockets_that_a_template_imported_before_the_guards_are_guarded(granted, forbidden):
+    good, bad = granted.tcp(), forbidden.tcp()
+    policy = pinfold.Policy.parse(f"python-import=@stdlib\nnet=ALLOW|tcp|127.0.0.1|{good}|OUT")
+    with pinfold.Template(preload=["ssl"]) as template, pinfold.Interpreter(policy, template=template) as python:
+        python.run("import socket, ssl; context = ssl.create_default_context()")
+        allowed = f"s = socket.create_connection(('127.0.0.1', {good})); isinstance(s, socket.SocketType)"
+        assert python.run(allowed).value is True
+        for sock in ("socket.socket()", "context.wrap_socket(socket.socket(), server_hostname='localhost')"):
+            refused = python.run(f"{sock}.connect(('127.0.0.1', {bad}))")
+            assert refused.denials[0].suggestion == f"net=ALLOW|tcp|127.0.0.1|{bad}|OUT"
+        assert "to allow it" in python.run("socket.socket().listen()").text  # It raises no audit event.
+    forbidden.assert_unreached()

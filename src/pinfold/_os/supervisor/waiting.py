@@ -20,7 +20,8 @@ if TYPE_CHECKING:
 
     from pinfold._os.supervisor.loop import Loop
 
-_FIRST_PAUSE, _LONGEST_PAUSE, _SLOWING = 0.002, 0.2, 1.25
+_FIRST_PAUSE, _SLOWING = 0.002, 1.25
+_LONGEST_PAUSE, _LONGEST_QUIET_PAUSE = 0.2, 2  # The second, if only a signal aimed at one thread could be missed.
 _PATIENCE = 0.002
 _LONGEST_TIMER = 60  # A timer outlives its call. The turns notice a later deadline.
 # The kernel turns this into EINTR, or makes the call again if the signal's handler has SA_RESTART.
@@ -149,8 +150,9 @@ class _Turns:
             if self._timer is take:
                 self._timer = None
                 has_changed = self._take()
-                if any(self._queues.values()):
-                    self._take_in(loop, _FIRST_PAUSE if has_changed else min(pause * _SLOWING, _LONGEST_PAUSE))
+                if kinds := [kind for kind, queue in self._queues.items() if queue]:
+                    longest = _LONGEST_PAUSE if any(map(any, kinds)) else _LONGEST_QUIET_PAUSE
+                    self._take_in(loop, _FIRST_PAUSE if has_changed else min(pause * _SLOWING, longest))
 
         self._pause, self._timer = pause, take
         loop.later(pause, take)

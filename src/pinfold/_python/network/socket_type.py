@@ -25,7 +25,8 @@ def replace(module: "ModuleType", bodies: "dict[str, Function]", retried: "Itera
         "socket", (base,), {"__module__": base.__module__, "__doc__": base.__doc__, "__slots__": (), **methods}
     )
     vars(module).update(socket=subclass, SocketType=subclass)
-    facade = vars(sys.modules.get("socket", module))
-    if getattr(facade.get("socket"), "__bases__", ()) == (base,) and facade["socket"] is not subclass:
-        facade["socket"].__bases__ = (subclass,)
-        facade["SocketType"] = subclass
+    # If `socket` was imported first, as a template does, its class has the old base for good.
+    earlier = getattr(sys.modules.get("socket"), "__dict__", {}).get("socket")
+    if getattr(earlier, "__bases__", ()) == (base,) and earlier is not subclass:
+        for name in methods.keys() - vars(earlier).keys():
+            setattr(earlier, name, methods[name])

@@ -24,6 +24,7 @@ _FAMILIES = {1: _socket.AF_INET, 28: _socket.AF_INET6}  # By record type: A and 
 _NO_ERROR, _FORMAT_ERROR, _SERVER_FAILURE, _NO_SUCH_NAME, _NOT_IMPLEMENTED = range(5)
 _ANSWER, _TRUNCATED = 0x81, 0x02
 _HEADER = 12
+_NO_LINGERING = (1).to_bytes(4, "little") + bytes(4)
 _NAME_CHARACTERS = frozenset(b"abcdefghijklmnopqrstuvwxyz0123456789-_")
 _MAX_QUERY, _MAX_CONVERSATIONS = 1024, 256
 _MAX_DATAGRAM, _MAX_STREAM_MESSAGE = 512, 8192
@@ -142,7 +143,7 @@ class _Conversation:
         self._connection = connection
         self._answer = answer
         self._unread = b""
-        self._unanswered = 0
+        self._asked = self._unanswered = 0
         self._has_asked_all = False
         connection.setblocking(False)
         loop.watch(connection.fileno(), lambda events: self._read())
@@ -157,6 +158,7 @@ class _Conversation:
             self._unread += data
             while len(self._unread) >= (end := 2 + int.from_bytes(self._unread[:2], "big")):
                 message, self._unread = self._unread[2:end], self._unread[end:]
+                self._asked += 1
                 self._unanswered += 1
                 self._answer(Query(message), self._send)
         except (OSError, ValueError):
@@ -165,6 +167,9 @@ class _Conversation:
         if not data:
             self._has_asked_all = True
             self._loop.forget(self._connection.fileno())
+            if self.is_open and self._asked <= 2 and not self._unanswered:
+                # One lookup, and it is over. A reset spares the host a port in TIME_WAIT for each.
+                self._connection.setsockopt(_socket.SOL_SOCKET, _socket.SO_LINGER, _NO_LINGERING)
         if len(self._unread) > _MAX_QUERY or (self._has_asked_all and not self._unanswered):
             self._close()
 

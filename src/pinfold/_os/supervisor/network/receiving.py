@@ -12,7 +12,7 @@ from pinfold._os.linux.notify import TrappedCall, fail, signed
 from pinfold._os.linux.raw import address_of, syscall
 from pinfold._os.supervisor.network.addresses import MAX_LENGTH, write_address
 from pinfold._os.supervisor.network.sockets import Patience
-from pinfold._os.supervisor.waiting import keep_trying
+from pinfold._os.supervisor.waiting import InterruptIfBlocked, keep_trying
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -40,9 +40,10 @@ def receive(loop: "Loop", call: TrappedCall, sock: _socket.socket | None, disgui
         data, source, size = bytearray(_MAX_DATAGRAM), bytearray(MAX_LENGTH), bytearray([MAX_LENGTH, 0, 0, 0])
         ours = flags & (_socket.MSG_PEEK | _socket.MSG_ERRQUEUE) | _socket.MSG_DONTWAIT
         try:
-            count = syscall(
-                "recvfrom", sock.fileno(), address_of(data), len(data), ours, address_of(source), address_of(size)
-            )
+            with InterruptIfBlocked():  # Another thread may have put a socket here that carries one which lingers.
+                count = syscall(
+                    "recvfrom", sock.fileno(), address_of(data), len(data), ours, address_of(source), address_of(size)
+                )
         except BlockingIOError:
             if patience.has_run_out or flags & _socket.MSG_ERRQUEUE:
                 raise

@@ -184,7 +184,7 @@ class SocketCalls:
             divert_stream(self._loop, sock, address, connect, lambda ours: self._name_server.converse(call, ours))
 
     def _connect_to_gateway(self, call: TrappedCall, sock: _socket.socket, address: Address, names: list[str]) -> None:
-        gateway = getattr(self._tree, "gateway", None)
+        gateway = self._tree.gateway
         if gateway is None:
             raise fail(errno.ECONNREFUSED)
         if is_connected(sock):
