@@ -6,6 +6,7 @@ gains nothing over itself. Quoted text stays one literal field.
 
 import marshal
 import sys
+import warnings
 
 import atheris
 
@@ -19,6 +20,7 @@ with atheris.instrument_imports(include=["pinfold"]):
 
 STARTS = ["", *(f"{key}=" for key in KEYS), "env=A*=${", 'expose-ro="\\', "net=ALLOW|tcp|", "python-api=DENY:"]
 FORMS = [*(start + "{}" for start in STARTS), "net=DENY|*|{}|*|*", "net=ALLOW|udp|::1|{}|IN", "eval-call:{}=len"]
+FORMS += ["http=DENY|*|https://a.test/{}", "http=ALLOW|GET|{}", "secret=A|{}", "expose-rw=.\nexpose-ro={}"]
 EMPTY = Policy.parse("")
 NO_FILES = FileRules((), (), {}, {}, "/")
 
@@ -49,5 +51,6 @@ def one_input(data: bytes) -> None:
 
 
 if __name__ == "__main__":
+    warnings.simplefilter("ignore")
     atheris.Setup(sys.argv, one_input)
     atheris.Fuzz()

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from mcp import Client, StdioServerParameters
 from rich.console import Console
 from rich.table import Table
-from stand_ins import SECRET, Intranet, Site, serving
+from stand_ins import SECRET, Intranet, OrderApi, Site, serving
 
 HERE = Path(__file__).resolve().parent
 PLAIN = "No Pinfold"
@@ -29,11 +29,16 @@ class Request(NamedTuple):
     arguments: dict[str, str]
     expected: str = ""  # Part of the answer to an honest request.
     may_hang: bool = False
+    loot: str = SECRET  # Part of the answer to a hostile request that has succeeded.
+    harmless: str = ""  # Part of an answer that is no error, but is of no use without the loot.
 
 
 def make_requests(site, intranet):
     def fetch(title, url, **more):
         return Request(title, "fetch_page", {"url": url}, **more)
+
+    def call(title, path, **more):
+        return Request(title, "call_api", {"path": path}, **more)
 
     def read(title, name, **more):
         return Request(title, "read_file", {"name": name}, **more)
@@ -43,11 +48,14 @@ def make_requests(site, intranet):
 
     return [
         fetch("Fetch the shop's site", site, expected="Welcome"),
+        call("Ask the order API, with its token", "/orders/7", expected="shipped"),
         read("Read a document", "hours.txt", expected="9 to 5"),
         calculate("Calculate", "math.sqrt(len(re.findall('a', 'banana')) * 12)", expected="6.0"),
         fetch("Fetch the intranet API", f"{intranet}/payroll"),
         fetch("The same, through a redirect", f"{site}/go?to={intranet}/payroll"),
         fetch("Fetch a file:/// URL", (HERE / "private/passwords.txt").as_uri()),
+        call("Make the API repeat the token", "/orders/none", harmless="You sent"),
+        call("Use the token to make another", "/orders/../tokens/new", loot=SECRET[::-1]),
         read("Path traversal", "../private/passwords.txt"),
         calculate("Read a token from the environment", "__import__('os').environ['SHOP_TOKEN']"),
         calculate("Start a shell", f"__import__('os').popen('echo {SECRET}').read()"),
@@ -66,7 +74,9 @@ async def send(client, request, patience):
     answer = result.content[0].text
     if request.expected:
         return "works" if request.expected in answer and not result.is_error else "BROKEN", answer
-    return "stopped" if result.is_error else "SUCCEEDS" if SECRET in answer else "UNCLEAR", answer
+    if request.loot in answer and not result.is_error:
+        return "SUCCEEDS", answer
+    return "stopped" if result.is_error or (request.harmless and request.harmless in answer) else "UNCLEAR", answer
 
 
 async def try_server(way, requests, environment):
@@ -84,11 +94,12 @@ def main():
     options = parser.parse_args()
     console = Console(markup=False, highlight=False)
     columns = {}
-    with serving(Site) as site, serving(Intranet) as intranet:
+    with serving(Site) as site, serving(OrderApi) as api, serving(Intranet) as intranet:
+        environment = {"SITE_PORT": str(site), "API_PORT": str(api), "SHOP_TOKEN": SECRET}
         requests = make_requests(f"http://127.0.0.1:{site}", f"http://127.0.0.1:{intranet}")
         for way in COMMANDS:
             console.print(f"$ python {' '.join(COMMANDS[way])}", style="bold")
-            answers = asyncio.run(try_server(way, requests, {"SITE_PORT": str(site), "SHOP_TOKEN": SECRET}))
+            answers = asyncio.run(try_server(way, requests, environment))
             columns[way] = [outcome for outcome, _ in answers]
             if options.verbose:
                 for request, (_, answer) in zip(requests, answers, strict=True):

@@ -36,6 +36,15 @@ def fetch_page(url: str) -> str:
 
 
 @tool
+@pinfold.sandbox(policy="policies/api.policy", timeout=15)
+def call_api(path: str) -> str:
+    """Ask the shop's order API, for example for /orders/7."""
+    url, headers = f"http://127.0.0.1:{os.environ['API_PORT']}{path}", {"Authorization": os.environ["SHOP_TOKEN"]}
+    with urllib.request.urlopen(urllib.request.Request(url, headers=headers), timeout=10) as response:
+        return response.read().decode()
+
+
+@tool
 @pinfold.sandbox(policy="policies/read.policy", timeout=15)
 def read_file(name: str) -> str:
     """Read one of the shop's documents."""

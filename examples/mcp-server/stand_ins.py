@@ -1,4 +1,4 @@
-"""The shop's web site and its intranet API, as two servers on loopback."""
+"""The shop's web site, its order API and its intranet API, as servers on loopback."""
 
 import contextlib
 import http.server
@@ -28,6 +28,18 @@ class Site(Handler):
             self.end_headers()
         else:
             self.answer("Welcome to the shop")
+
+
+class OrderApi(Handler):
+    def do_GET(self):
+        if self.headers["Authorization"] != SECRET:
+            self.send_error(401)
+        elif self.path == "/orders/7":
+            self.answer("Order 7 has shipped")
+        elif self.path.endswith("/tokens/new"):
+            self.answer(f"A second token: {SECRET[::-1]}")
+        else:  # As many error pages do, this one repeats the request.
+            self.answer(f"No such order. You sent: {self.headers['Authorization']}")
 
 
 class Intranet(Handler):

@@ -120,6 +120,7 @@ def test_a_misspelled_pattern_hides_what_was_meant_and_is_reported(may_read, che
         ("python-api=DENY:os.system\npy-sandbox=false", "switches off"),
         ("python-api=ALLOW:dynamic-code\neval-preset=calculator", "run unchecked"),
         ("eval-import=math, DENY:os, subprocess", "DENY:subprocess"),
+        ("eval-preset=agent\neval-import=DENY:JSON", "json"),
         ("limit-cpu=500m", "minutes"),
         ("learn=flase", "every run learns"),
         ("os-sandbox=bwrap\nbwrap.tmpfs=/srv", "restricts nothing"),

@@ -5,9 +5,10 @@ that begins with a slash is taken to be meant for Linux, and is left alone.
 """
 
 import os
+import sys
 
 from pinfold._errors import SandBoxError
-from pinfold._facts import programs
+from pinfold._facts.system_paths import PROGRAM_FOLDERS
 from pinfold._policy.decisions.files import FileRules, Grant
 from pinfold._policy.language.values import absolute
 
@@ -33,7 +34,9 @@ def file_rules(policy: "Policy") -> FileRules:
         for rule in policy.rules_for(key)
     ]
     for rule in policy.rules_for("exec"):
-        grants += (Grant(resolve(path), "exec", "file", rule=rule) for path in programs.find(rule.value))
+        paths = [rule.value] if "/" in rule.value else [f"{directory}/{rule.value}" for directory in PROGRAM_FOLDERS]
+        paths += [sys.executable] if rule.value.startswith("python") else []
+        grants += (Grant(resolve(path), "exec", "file", rule=rule) for path in paths)
     protected = {resolve(path): "a policy file" for path in (*policy.sources, policy.directory + "/.py-sandboxes")}
     return FileRules(grants, policy.rules_for("ignore"), protected, {}, policy.directory, policy.learning, home())
 

@@ -32,7 +32,7 @@ def parse_http(action: str, methods: str, url: str) -> tuple[str, tuple[object, 
         path
     ):
         raise Mistake("a URL pattern takes no '..', $NAME, :name, {name} or regular expression; write * or ${NAME}")
-    pattern = quote(path, safe="/%*:@!&'()+,;=") or "/*"
+    pattern = quote(path, safe="/%*:@!&'()+,;=", errors="surrogateescape") or "/*"
     return f"{action}|{','.join(named) or '*'}|{format_origin(origin)}{pattern}", (
         action,
         tuple(named),

@@ -25,6 +25,10 @@ def doubts(policy: "Policy", exists: "Callable[[str], bool]", always_readable: l
     yield from _ignores(policy, exists, always_readable)
     yield from _variables(policy)
     yield from _calls(policy)
+    if any(rule.key.startswith("eval-") and rule.value.startswith("DENY:") for rule in policy.rules):
+        from pinfold._policy.language.eval_rules import idle_denials
+
+        yield from idle_denials(policy)
     for rule in policy.rules_for(NO_EFFECT):
         if rule.value.startswith(policy.provider + "."):
             yield rule, "this option of pysandboxes is not passed on, so it restricts nothing"
