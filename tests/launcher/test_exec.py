@@ -271,7 +271,7 @@ def test_nothing_of_the_target_runs_outside_and_check_shows_its_needs(project):
 # Files that an earlier run could have written
 
 
-def reads(project, options, path, policy="expose-rw=.\npy-sandbox=false"):
+def reads(project, options, path, policy):
     project.write(".py-sandboxes", policy)
     code = f"try: print(len(open({str(path)!r}, 'rb').read()) > 0)\nexcept OSError: print(False)"
     return project.pinfold(*options, "-c", code).output == "True"
@@ -294,6 +294,29 @@ def test_links_and_settings_in_a_writable_environment_open_nothing(project):
     assert str(project.root / "private") not in project.pinfold("check", "--", prefix / "bin/python").output
 
 
+def test_a_link_on_the_way_to_the_interpreter_is_not_trusted_for_that(project):
+    prefix, _ = environment(project, ".venv")
+    secret = project.write("../private/key", "stand-in")
+    (project / "tool").symlink_to(secret.parent)
+    detour = f"{project.folder}/tool/{os.path.relpath(os.path.realpath(sys.executable), secret.parent)}"
+    (prefix / "bin/python").unlink()
+    (prefix / "bin/python").symlink_to(detour)
+    options, policy = ["run", "--python", ".venv"], "py-sandbox=false\nos-sandbox=landlock\nexec=./tool\n"
+    assert not reads(project, options, secret, policy + "expose-rw=.")
+    assert reads(project, options, secret, policy), "a link that no run can write is followed"
+
+
+def test_python_means_the_target_and_a_rule_for_its_environment_opens_that(project):
+    prefix, packages = environment(project, ".venv")
+    code = f"""
+        import subprocess
+        subprocess.run(["python", "-c", "import sys; print(sys.prefix)"], check=True)
+        open("{packages}/new.py", "w")
+    """
+    policy = "python-import=@stdlib\nexec=python\nexpose-rw=.\nexpose-rw=./.venv"
+    assert project.run(code, policy, options=["--python", ".venv"]).output == str(prefix)
+
+
 def test_a_forged_installation_is_refused(project):
     secret = project.write("../private/os.py", "TOKEN = 'stand-in'")
     name = f"python3.{sys.version_info.minor}"
@@ -311,6 +334,7 @@ def test_a_writable_script_cannot_choose_what_it_may_read(project):
     script(project, "names-it", f"#!{private}")
     script(project, "passes-it", f"#!/usr/bin/env -S python {secret}")
     (project / "links-to-it").symlink_to(private)
+    project.environment["PATH"] += f":{private.parent}"
     for command in ("./names-it", "./links-to-it"):
         assert project.pinfold("exec", command).output == "stand-in"
         result = project.pinfold("exec", "--expose-rw=.", command)

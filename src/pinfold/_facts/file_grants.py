@@ -57,21 +57,22 @@ def place(policy: "Policy", program: Program, run_directory: str = "", records: 
     """`records` are the audit log and the policy that is being learned."""
     found = GrantList()
     _add_system(found)
-    _add_own_python(found, is_target=not program.add_target)
+    _add_own_python(found, is_target=not (program.add_target or program.like))
+    for grant in program.like.grants if program.like else ():
+        if grant.purpose.startswith(_OF_THE_TARGET):
+            found.grant(grant.path, grant.access, grant.purpose)
     found.installed = [grant.path for grant in found.grants]
     for key, access in (("expose-ro", "read"), ("expose-rw", "write")):
         for rule in policy.rules_for(key):
             found.grant(rule.value, access, rule=rule)
             found.exposed[found.grants[-1].path] = access
     editable = _protect_imports(found, policy)
+    found.end_of_common_part()
     named = [*program.modules, *(rule.value for rule in policy.rules_for("python-import") if rule.value[0] != "@")]
     if program.add_target:
         editable = program.add_target(found, {module.partition(".")[0] for module in named})
         found.installed += [grant.path for grant in found.grants if grant.purpose in _OF_THE_TARGET[1:]]
         editable = found.outside_installation(editable)
-    for grant in program.like.grants if program.like else ():
-        if grant.purpose.startswith(_OF_THE_TARGET):
-            found.grant(grant.path, grant.access, grant.purpose)
     _add_sources(found, program, named, editable)
     _add_programs(found, policy, program.python)
     # A policy that is absent today is still read by the next run.
@@ -169,7 +170,7 @@ def _add_programs(found: GrantList, policy: "Policy", python: PythonInstallation
 
     for rule in rules:
         for path in dict.fromkeys([*programs.find(rule.value, python.executable), *programs.find(rule.value)]):
-            if found.may_be_planted(path):
+            if found.may_be_planted(path) and path != python.executable:  # The target's has been looked at.
                 continue
             found.grant(path, "exec", rule=rule)
             _add_if_python(found, path)
@@ -177,7 +178,9 @@ def _add_programs(found: GrantList, policy: "Policy", python: PythonInstallation
             is_fixed = not found.is_writable(found.resolve(path))
             for interpreter in programs.interpreters(path):
                 is_usual = os.path.dirname(interpreter) in (*system_paths.PROGRAM_FOLDERS, python.prefixes[0] + "/bin")
-                if (is_fixed or is_usual) and not found.may_be_planted(interpreter):
+                if interpreter == python.executable or (
+                    (is_fixed or is_usual) and not found.may_be_planted(interpreter)
+                ):
                     found.grant(interpreter, "exec", rule=rule)
                     _add_if_python(found, interpreter)
     if not rules:

@@ -9,6 +9,7 @@ from pinfold._policy.decisions.files import Grant, is_within, lineage
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Sequence
+    from collections.abc import Set as AbstractSet
 
     from pinfold._policy import Rule
 
@@ -22,6 +23,7 @@ class GrantList:
         self.links: dict[str, str] = {}
         self.installed: list[str] = []
         self.exposed: dict[str, str] = {}
+        self._protected_in_every_run: AbstractSet[str] = self.protected.keys()
         self._seen: dict[str, str | None] = {}
         self._granted: set[tuple[str, str]] = set()
 
@@ -58,9 +60,15 @@ class GrantList:
     def protect(self, path: str, reason: str) -> None:
         self.protected[self.resolve(path, reason)] = reason
 
+    def end_of_common_part(self) -> None:
+        """What is protected from here on depends on the target and on its files, so an earlier run could write it."""
+        self._protected_in_every_run = set(self.protected)
+
     def is_writable(self, path: str) -> bool:
+        """Whether some run under this policy could have written it."""
         places = lineage(path)
-        return any(self.exposed.get(place) == "write" for place in places) and self.protected.keys().isdisjoint(places)
+        is_exposed = any(self.exposed.get(place) == "write" for place in places)
+        return is_exposed and self._protected_in_every_run.isdisjoint(places)
 
     def is_exposed(self, path: str) -> bool:
         return not self.exposed.keys().isdisjoint(lineage(path))

@@ -74,7 +74,8 @@ def loader(program: str) -> str | None:
         entry = table + index * entry_size
         if number(entry, 4) == _PT_INTERP:
             path = os.fsdecode(read_part(program, number(entry + 8, 8)).partition(b"\0")[0])
-            return path if path.startswith("/") and _is_program(path) else None
+            is_loader = path.startswith("/") and _is_program(path) and read_part(path).startswith(b"\x7fELF")
+            return path if is_loader else None
     return None
 
 

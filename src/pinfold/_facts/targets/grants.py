@@ -1,7 +1,7 @@
 """Grants what a command or another Python needs in order to start, and no more than its files can be trusted with.
 
 A file that the policy lets the program write may have been written by the run before. So what such a file names is
-granted only if it is exposed already, or is a program on PATH. One exception is needed, since a project's virtual
+granted only if it is exposed already, or is a binary on PATH. One exception is needed, since a project's virtual
 environment is often writable and always points outside: it may name any real Python installation, which is software
 and no data. A link inside an installation is never followed out of it.
 
@@ -31,14 +31,16 @@ def add_scripts(found: "GrantList", scripts: "Sequence[str]", executable: str) -
     """Each script names the next in its #! line, and the last names `executable`."""
     for directory in system_paths.PROGRAM_FOLDERS:
         found.resolve(directory)  # For the links, such as /bin, by which it would start other programs.
-    usual = {*programs.path_directories(), *system_paths.PROGRAM_FOLDERS}
     for script, interpreter in zip(scripts, [*scripts[1:], executable], strict=False):
         _add_file(found, script)
         directory = os.path.dirname(interpreter)
-        if found.is_writable(resolve(script)) and directory not in usual and not found.is_exposed(resolve(directory)):
+        # A script on PATH may be the user's own, with a secret in it.
+        is_on_path = interpreter == executable and directory in programs.path_directories()
+        is_usual = is_on_path or directory in system_paths.PROGRAM_FOLDERS or found.is_exposed(resolve(directory))
+        if found.is_writable(resolve(script)) and not is_usual:
             raise SandBoxError(
                 f"the policy lets {script!r} be rewritten, so its #! line is not trusted to name {interpreter!r}; "
-                f"if that is the right interpreter, put its directory on PATH, or expose that directory"
+                f"if that is the right interpreter, expose {directory!r}"
             )
 
 
@@ -103,6 +105,8 @@ def _doubt_about(found: "GrantList", python: "OtherPython") -> str:
         return f"it leads to {resolve(python.executable)!r}, which is not in its installation {base!r}"
     if not is_within(resolve(python.standard_library + "/os.py"), base):
         return f"its standard library leads out of its installation {base!r}"
+    if not is_within(resolve(python.prefixes[0] + "/bin"), resolve(python.prefixes[0])):
+        return f"its directory bin leads out of {python.prefixes[0]!r}"
     if environment and found.may_be_planted(environment):
         return f"the policy lets the link {environment!r} be changed; if it is right, name {resolve(environment)!r}"
     # These are the files by which a directory passes for an installation.
@@ -116,7 +120,6 @@ def _doubt_about(found: "GrantList", python: "OtherPython") -> str:
 
 
 def _add_installation(found: "GrantList", python: "OtherPython") -> list[tuple[str, str]]:
-    prefixes = [resolve(prefix) for prefix in (*python.prefixes, python.user_base) if prefix]
     parts = [
         (path, purpose)
         for path, purpose in python.parts()
@@ -125,7 +128,7 @@ def _add_installation(found: "GrantList", python: "OtherPython") -> list[tuple[s
     for path, purpose in parts:
         found.grant(path, "read", purpose)
     found.grant(python.executable, "read", "the interpreter")
-    if resolve(python.home).startswith(tuple(prefixes)):
+    if is_within(resolve(python.home), python.prefixes[-1]):
         found.resolve(python.home)  # For the links that lead there.
     # Debian's leads into /etc.
     if resolve(customize := python.standard_library + "/sitecustomize.py").startswith("/etc/python3"):
