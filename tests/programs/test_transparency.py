@@ -14,6 +14,7 @@ MODULES = ["glob", "tempfile", "fileio", "fcntl", "posixpath", "pkgutil", "shelv
 
 
 @pytest.mark.kernel
+@pytest.mark.slow
 @pytest.mark.timeout(300)
 def test_cpythons_own_tests_end_as_they_do_plainly(project, tmp_path):
     if not importlib.util.find_spec("test") or not importlib.util.find_spec("test.test_glob"):
