@@ -44,5 +44,5 @@ def refusal(rules: Rules, operation: "Operation", names: Sequence[str] = ()) -> 
 def refuses_write(rules: Rules, path: str, access: Access) -> bool:
     return any(
         refusal(rules, _WRITES[detail](path) if detail in _WRITES else files.Open(path, writes=True))
-        for detail in access.details
+        for detail in set(access.details)
     )

@@ -9,6 +9,7 @@ paths go through two steps, and those that were only read through the second:
 Neither step ever arrives at a directory such as `~` or `/tmp`. A need that only such a rule could meet is reported.
 """
 
+import functools
 import os
 import re
 from collections.abc import Callable, Iterator
@@ -102,6 +103,7 @@ class PathChooser:
     def _with_lasting_names(self, written: Paths) -> Paths:
         """The paths that the next run will write too: a name made up on the spot gives way to its directory."""
         found: Paths = {}
+        is_dated_shape = functools.cache(is_dated)  # It is slow, and a run may write thousands of numbered files.
         parents = {directory for path in written for directory in lineage(path)[1:]}
         # A rule that named a link would grant its target.
         links = {path for path, access in written.items() if "link" in access.details or os.path.islink(path)}
@@ -115,7 +117,7 @@ class PathChooser:
                 continue  # That happens only once, which is no reason to open the project.
             stem, _, ending = path.rpartition(".")
             is_rotated = ending.isdecimal() and stem in written
-            will_differ = is_rotated or ("remove" not in access.details and is_dated(os.path.basename(path)))
+            will_differ = is_rotated or ("remove" not in access.details and is_dated_shape(_shape_of(path)))
             if path in temporary or (will_differ and not in_project) or directory.endswith("/__pycache__"):
                 if self._may_stand_for(directory, writing=True):
                     path = directory
@@ -204,6 +206,10 @@ def _source_of(path: str) -> str | None:
     cache, name = os.path.split(path)
     source = f"{os.path.dirname(cache)}/{name.partition('.')[0]}.py"
     return source if os.path.exists(source) else None
+
+
+def _shape_of(path: str) -> str:
+    return re.sub("[1-9]", "0", os.path.basename(path))
 
 
 def _is_gone_again(path: str, access: Access) -> bool:
