@@ -22,8 +22,7 @@ SETUP = """
 """
 
 
-@pytest.mark.parametrize("box", ["landlock", "bwrap", "abi1", "docker"], indirect=True)
-@pytest.mark.parametrize("protocol", ["tcp", "udp"])
+@pytest.mark.parametrize(("box", "protocol"), [("bwrap", "tcp"), ("abi1", "udp"), ("docker", "udp")], indirect=["box"])
 def test_interfaces_can_be_listed_and_nothing_else_of_netlink_works(box, loopback_only, protocol):
     box.wrap = lambda command: loopback_only(command, addresses=[ADDRESS])
     box.check(

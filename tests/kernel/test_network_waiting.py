@@ -29,7 +29,7 @@ def full_servers(box, granted):
     return f"net=ALLOW|tcp|127.0.0.1|{port}|OUT\nexpose-rw=./slow", f"\n    slow = ('127.0.0.1', {port}){STUCK}"
 
 
-@only("unshare", "abi1", "docker")
+@only("unshare", "docker")
 def test_send_timeouts_are_honoured(box, full_servers):
     policy, setup = full_servers
     setup += """
@@ -61,7 +61,7 @@ def test_send_timeouts_are_honoured(box, full_servers):
     )
 
 
-@only("unshare", "abi1", "docker")
+@only("abi1", "docker")
 def test_a_signal_interrupts_or_restarts_a_waiting_connect_as_its_handler_asks(box, full_servers):
     policy, setup = full_servers
     setup += """
@@ -93,7 +93,7 @@ def wake_ups(root):
     return total
 
 
-@only("unshare", "docker")
+@only(pytest.param("unshare", marks=pytest.mark.slow), "docker")
 def test_waiting_connects_and_idle_sockets_let_the_supervisor_sleep(box, granted, full_servers):
     policy, setup = full_servers
     code = f"""

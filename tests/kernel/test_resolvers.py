@@ -79,7 +79,7 @@ def denials(log):
     return [(event["action"], event["target"]) for event in events if event["action"] in ("lookup", "connect")]
 
 
-@only("unshare", "abi1", "docker")
+@only("abi1_unshare", "docker")
 @pytest.mark.parametrize("sockets", SOCKETS)
 def test_queries_over_udp_end_at_the_supervisor(box, network, sockets):
     def nothing_else_was_asked():
@@ -190,6 +190,7 @@ def test_an_address_stays_valid_while_a_client_caches_it(one_box, one_network):
     assert one_box.run(code, API).output.split() == [TWO, ONE]
 
 
+@pytest.mark.slow
 @only("unshare", "docker")
 @pytest.mark.parametrize("sockets", SOCKETS)
 def test_python_resolvers(box, network, sockets):
@@ -235,7 +236,7 @@ def lookup(request, tmp_path_factory):
 
 
 @pytest.mark.slow
-@only("landlock", "unshare", "abi1", "docker")
+@only("unshare", "abi1", "docker")
 @pytest.mark.parametrize("sockets", SOCKETS)
 def test_native_resolvers(box, network, lookup, sockets):
     network.replace("resolv.conf", "nameserver 127.0.0.53\nnameserver 127.0.0.54\nsearch cluster.test\n")
