@@ -12,7 +12,7 @@ import pytest
 from support.host import cannot_run
 from support.manual import ROOT
 
-pytestmark = [pytest.mark.kernel, pytest.mark.timeout(600)]
+pytestmark = [pytest.mark.kernel, pytest.mark.slow, pytest.mark.timeout(600)]
 
 UV = str(Path(sys.executable).with_name("uv"))
 BASE_PYTHON = sys._base_executable  # Outside any venv: pyenv's, conda's or the system's.
@@ -127,7 +127,6 @@ def test_uvx(project, wheel):
     check_output(call(*command, cwd=project.folder))
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("installer", ["uv", "pipx"])
 def test_installed_once_it_confines_another_environment(project, wheel, installer):
     scripts, tools = project.root / "bin", project.root / "tools"

@@ -17,7 +17,8 @@ if TYPE_CHECKING:
         @property
         def executable(self) -> str: ...
 
-        def command(self, run_directory: str) -> list[str]: ...
+        def command(self, run_directory: str) -> list[str]:
+            """All of its arguments. It may leave files for itself in the run directory."""
 
         @property
         def python(self) -> str:
