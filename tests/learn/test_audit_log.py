@@ -105,14 +105,17 @@ def test_a_full_disk_is_reported_once(capsys):
 
 
 def test_a_healthy_run_logs_nothing(project, provider):
+    project.write("out/other.txt")
     project.write("points.csv", "x\n1\n")
     code = """
-        import os, pandas, subprocess
+        import os, pandas, sqlite3, subprocess
+        sqlite3.connect("out/app.db").executescript("create table t (a)")
         os.getenv("UNSET"), os.environ.setdefault("ALSO_UNSET", "1")
         subprocess.run(["mkdir", "-p", os.environ["TMPDIR"] + "/made"], check=True)
         print(pandas.read_csv("points.csv").shape)
     """
-    policy = "python-import=os, pandas, subprocess\nexpose-ro=./points.csv\nexec=mkdir"
+    policy = "python-import=@stdlib, pandas\nexpose-ro=./points.csv\nexec=mkdir\n"
+    policy += "expose-rw=./out/app.db\nexpose-rw=./out/app.db-journal"
     assert project.run(code, policy, provider=provider, options=["--audit-log", "log"]).output == "(1, 1)"
     assert records(project / "log") == []
 

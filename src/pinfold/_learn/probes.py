@@ -28,6 +28,7 @@ _HABITS = {
     # It describes the system in its User-Agent header, and as root it asks who owns the home or what is above it.
     "pip": {("read", "/etc"), ("read", "~"), ("exec", "lsb_release"), ("exec", "uname"), ("exec", "rustc")},
     "distro": {("read", "/etc"), ("exec", "lsb_release"), ("exec", "uname")},
+    "sphinx": {("exec", "uname")},  # Through `platform.platform()`.
     # These count the physical cores, and make do with the logical ones.
     "joblib": {("exec", "lscpu"), ("exec", "cat")},
     "sklearn": {("exec", "lscpu"), ("exec", "cat")},
@@ -44,6 +45,8 @@ def is_harmless(event: "Event") -> bool:
         return target not in os.environ
     if denial.action == "write":  # numba tries the directory of an installed module first, and then the user's cache.
         return "/__pycache__" in target and not target.endswith(".pyc") and denial.reason.endswith("installed packages")
+    if event.detail == "flush" and event.who.startswith("python"):  # SQLite flushes a database's directory if it can.
+        return True
     # In a mount namespace the Python layer cannot tell that the host lacks a file too.
     if event.layer == "python" and denial.action in ("read", "exec"):
         if not any(map(os.path.lexists, programs.find(target) if denial.action == "exec" else [target])):

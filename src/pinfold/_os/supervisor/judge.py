@@ -1,5 +1,7 @@
 """The middle step of every handler: asks the rules about an operation, and records what came of it."""
 
+import os
+
 from pinfold._facts.answers import about_files
 from pinfold._policy.decisions import Allow, Deny
 
@@ -31,7 +33,9 @@ class Judge:
 
     def record_denial(self, call: "TrappedCall", answer: Deny) -> None:
         if not answer.fails_anyway and not _is_bytecode_write(answer.denial.action, answer.denial.target):
-            self.refusal(call, answer.denial, answer.errno)
+            denial = answer.denial
+            detail = "flush" if self._may_be_flush(call, denial) else ""
+            self._records.add(call.thread, denial.action, denial.target, detail, denial)
 
     def refusal(self, call: "TrappedCall", denial: "Denial", number: int) -> OSError:
         """For what no rule could allow. Records the denial, and returns the error for the handler to raise."""
@@ -42,6 +46,14 @@ class Judge:
         """`given` is the path as the program wrote it, unless that was relative to a descriptor."""
         if self.rules.policy.learning or action == "exec":
             self._records.add(call.thread, action, target, detail, None, given)
+
+    def _may_be_flush(self, call: "TrappedCall", denial: "Denial") -> bool:
+        """Whether the directory of a writable file is opened as if it were a file. A listing asks for a directory."""
+        if denial.action != "read" or call.name not in ("open", "openat"):
+            return False
+        if call.arguments[1 if call.name == "open" else 2] & os.O_DIRECTORY:
+            return False
+        return any(os.path.dirname(rule.value) == denial.target for rule in self.rules.policy.rules_for("expose-rw"))
 
 
 def _is_bytecode_write(action: str, target: str) -> bool:
