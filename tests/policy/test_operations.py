@@ -165,7 +165,7 @@ def fetch_network_fact(fact):
         ("Connect('tcp', '127.0.0.1', 9001)", "ECONNREFUSED"),
         ("Connect('tcp', '192.0.2.2', 9000)", "ECONNREFUSED"),
         ("Connect('udp', '10.0.0.1', 53)", "ok"),
-        ("Connect('udp', '10.0.0.53', 53)", "ECONNREFUSED"),
+        ("Connect('udp', '10.0.0.53', 53)", "own"),
         ("Connect('udp', '192.0.2.2', 0, sends=False)", "ECONNREFUSED anyway"),
         ("Bind('tcp', '127.0.0.1', 8000)", "ok"),
         ("Bind('tcp', '0.0.0.0', 8000)", "EACCES"),

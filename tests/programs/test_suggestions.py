@@ -89,7 +89,7 @@ def test_a_name_that_is_made_up_gives_way_to_its_directory(project, suggested, m
 def test_a_directory_that_learn_would_not_write_is_not_suggested(project, suggested):
     policy = "python-import=@stdlib\nenv=HOME=${HOME}"
     code = "import os\nos.makedirs(os.path.expanduser('~/.cache/tool/v1'), exist_ok=True)"
-    assert suggested(code, policy) == [["expose-rw=~/.cache/tool/v1"]]
+    assert suggested(code, policy) == [["expose-rw=~/.cache/tool"]]
     for action in ("tempfile.mkstemp(dir=home)", "tempfile.TemporaryFile(dir=home)", "os.listdir(home)"):
         errors = project.run(f"import os, tempfile\nhome = os.environ['HOME']\n{action}", policy).stderr
         assert "too wide" in errors and "to allow it" not in errors
@@ -129,8 +129,15 @@ def test_a_database_is_told_its_log_files_at_once(project, suggested):
 )
 def test_a_refusal_does_not_pass_for_an_empty_directory(project, suggested, listing):
     project.write("data/a.csv")
-    assert suggested(f"import glob, os, pathlib\nprint(len({listing}))", provider="landlock") == [["expose-ro=./data"]]
+    assert suggested(f"import glob, os, pathlib\nprint(len({listing}))") == [["expose-ro=./data"]]
     assert project.output == "1"
+
+
+def test_a_library_does_not_skip_the_projects_files_in_silence(project, suggested):
+    project.write("data/a.csv")
+    code = "import shutil, tempfile, zipfile\nname = shutil.make_archive(tempfile.mktemp(), 'zip', base_dir='data')"
+    assert suggested(code + "\nprint(zipfile.ZipFile(name).namelist())") == [["expose-ro=./data"]]
+    assert project.output == "['data/', 'data/a.csv']"
 
 
 # Imports
@@ -156,7 +163,7 @@ def test_the_first_refused_import_names_the_others(project, suggested):
         if __name__ == "__main__":
             main()
     """
-    assert suggested(code, "", provider="landlock") == [
+    assert suggested(code, "") == [
         ["python-import=csv, typing, os, tools"],
         ["python-import=zlib, colorsys"],
     ]
@@ -165,8 +172,9 @@ def test_the_first_refused_import_names_the_others(project, suggested):
 
 
 @pytest.mark.kernel
-def test_a_package_that_is_not_installed_is_called_so(project):
-    errors = project.run("import not_installed.part", provider="landlock").stderr
+@pytest.mark.parametrize("provider", ["auto", "landlock"])
+def test_a_package_that_is_not_installed_is_called_so(project, provider):
+    errors = project.run("import not_installed.part", provider=provider).stderr
     assert "cannot import 'not_installed': it is not installed" in errors and "to allow it" not in errors
 
 
@@ -175,13 +183,13 @@ def test_a_package_that_is_not_installed_is_called_so(project):
 def test_a_module_that_a_library_imports_for_the_program_is_refused_with_its_rule(project, suggested, layout, policy):
     project.write(layout), project.write("neighbour.py"), project.write("mypkg/settings.py", "DEBUG = 1")
     code = "import pydoc\nprint(pydoc.safeimport('mypkg.settings').DEBUG)"
-    assert suggested(code, policy, provider="landlock") == [["python-import=mypkg"]]
+    assert suggested(code, policy) == [["python-import=mypkg"]]
 
 
 def test_a_directory_that_the_program_adds_to_the_path_is_suggested(project, suggested):
     project.write("plugins/extra.py")
     code = "import sys\nsys.path.append('plugins')\nimport extra"
-    assert suggested(code, "python-import=sys, extra", provider="landlock") == [["expose-ro=./plugins"]]
+    assert suggested(code, "python-import=sys, extra") == [["expose-ro=./plugins"]]
 
 
 # Calls

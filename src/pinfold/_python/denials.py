@@ -2,7 +2,6 @@
 
 import sys
 
-from pinfold._errors import printable
 from pinfold._events import Event, shown
 from pinfold._python import callers
 from pinfold._session import current
@@ -45,7 +44,8 @@ def warn(consequence: str, denial: "Denial") -> None:
     """Print a refusal that would otherwise pass for an empty result."""
     if denial.suggestion not in _warned and len(_warned) < _MAX_WARNINGS and sys.stderr:
         _warned.add(denial.suggestion)
-        print(f"pinfold: {printable(consequence)}: {denial}", file=sys.stderr)
+        first, newline, advice = str(denial).partition("\n")
+        print(f"pinfold: warning: {first}, and {consequence}{newline}{advice}", file=sys.stderr)
         mark_shown(denial)
 
 

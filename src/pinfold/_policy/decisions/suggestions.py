@@ -6,7 +6,7 @@ directory's files into one rule. A directory such as `~` or `/tmp` is never sugg
 """
 
 from pinfold._errors import Denial
-from pinfold._policy.decisions.files import FileRules, is_within
+from pinfold._policy.decisions.files import FileRules, is_within, lineage
 from pinfold._policy.rule import matches
 
 TYPE_CHECKING = False
@@ -68,18 +68,18 @@ def foldable_directories(files: FileRules, names_in: "Callable[[str], Iterable[s
 
     The launcher asks this, since the sandbox may not list such a directory. `names_in` may raise `OSError`.
     """
-    named: dict[tuple[str, str], set[str]] = {}
+    below: dict[tuple[str, str], set[str]] = {}
     for path, grant in files.exposed.items():
-        directory, _, name = path.rpartition("/")
-        named.setdefault(("expose-rw" if grant.access == "write" else "expose-ro", directory), set()).add(name)
+        for directory in lineage(path)[1:]:
+            below.setdefault(("expose-rw" if grant.access == "write" else "expose-ro", directory), set()).add(path)
     found = []
-    for (key, directory), names in named.items():
-        has_many = len(names) + 1 >= MANY
-        if not (has_many or key == "expose-rw") or directory == files.directory or not directory:
+    for (key, directory), paths in below.items():
+        has_many = len(paths) + 1 >= MANY
+        if not (has_many or key == "expose-rw") or directory == files.directory:
             continue
         if may_stand_for_its_files(directory, files) and not looks_secret(directory.rpartition("/")[2]):
             try:
-                others = (name for name in names_in(directory) if name not in names and name not in _PLACEHOLDERS)
+                others = (n for n in names_in(directory) if f"{directory}/{n}" not in paths and n not in _PLACEHOLDERS)
                 # With few rules, it must be an output directory: one that holds nothing but what they name.
                 if all(has_many and at < _MAX_NAMES_CHECKED and not looks_secret(n) for at, n in enumerate(others)):
                     found.append((key, directory))
@@ -102,8 +102,16 @@ def with_lasting_rule(
         return _suggesting(denial, f"{key}={CONTROL_GROUPS}")
     if path.startswith("/proc/") and path.split("/")[2].isdigit():
         return _suggesting(denial, "", "; no rule can name another process, whose number changes")
+    if name.startswith("pytest-cache-files-"):  # It is renamed at once, which is no reason to open the project.
+        return _suggesting(denial, "", "; pytest does without its cache, or uses a writable .pytest_cache that exists")
+    repository, store, _ = path.partition("/.git/objects/")  # Every name in it is a hash.
+    if store:
+        return _suggesting(denial, f"{key}={files.portable(repository + '/.git/objects')}")
+    for above in lineage(directory):
+        if (key, above) in files.foldable:
+            return _suggesting(denial, f"{key}={files.portable(above)}")
     needs_directory = is_nameless or (is_new and is_temporary(name, is_exclusive))
-    prefers_directory = (key, directory) in files.foldable or (
+    prefers_directory = (
         is_new and directory != files.directory and (is_dated(name) or directory.endswith("/__pycache__"))
     )
     if (needs_directory or prefers_directory) and may_stand_for_its_files(directory, files):

@@ -6,11 +6,13 @@ a deeper directory, or that `glob` is about to take the refusal for an empty dir
 
 import errno
 import os
+import sys
 
 from pinfold._errors import Denial, RuleFileNotFoundError, RulePermissionError, either
 from pinfold._facts.local_modules import is_bytecode_cache
 from pinfold._policy.decisions import Deny
 from pinfold._policy.decisions.file_operations import MakeDirectory
+from pinfold._policy.decisions.files import is_within, lineage
 from pinfold._policy.decisions.suggestions import with_lasting_rule
 from pinfold._python import callers, denials
 from pinfold._python.files.locating import decide, exists, locate, text_of
@@ -38,8 +40,11 @@ def refuse(session: "Session", answer: Deny, given: object) -> None:
         if answer.denial.suggestion or not answer.denial.rule:
             answer.denial = _for_whole_call(session, answer.denial, frame)
         denial = denials.record(_as_spelled(answer.denial, given), path)
-        if answer.errno == errno.EACCES and denial.action == "read" and (skipping := _skipping_function(frame)):
-            denials.warn(f"{skipping} goes on without '{denial.target}'", denial)
+        if answer.errno == errno.EACCES and denial.action == "read":
+            # Libraries also search the system and the home directory for what they can do without.
+            is_users = is_within(path, session.files.directory) or given in sys.argv[1:]
+            if skipping := _skipping_module(frame, for_anyone=is_users):
+                denials.warn(f"{skipping} goes on without it", denial)
     raise exception_for(answer, given)
 
 
@@ -49,15 +54,16 @@ def _for_whole_call(session: "Session", denial: Denial, frame: "FrameType | None
     goal = None
     while frame and (argument := _MAKING_PARENTS.get(callers.function_of(frame))):
         goal, frame = frame.f_locals.get(argument), frame.f_back
-    # A rule for the deepest directory lets those above it be made too.
-    answer = decide(session.rules, MakeDirectory(path)) if (path := locate(goal or "", follows=False)) else None
-    if not isinstance(answer, Deny):
-        return denial
-    return Denial(denial.action, denial.target, *answer.denial.to_data()[2:])
+    # A rule for a directory lets those above it be made too, so the first that is not too wide will do.
+    for path in reversed(lineage(locate(goal, follows=False))) if goal and not denial.suggestion else ():
+        answer = decide(session.rules, MakeDirectory(path)) if is_within(path, denial.target) else None
+        if isinstance(answer, Deny) and answer.denial.suggestion:
+            return Denial(denial.action, denial.target, *answer.denial.to_data()[2:])
+    return denial
 
 
-def _skipping_function(frame: "FrameType | None") -> str:
-    """The function that the program called, if it is one that hides errors from its caller."""
+def _skipping_module(frame: "FrameType | None", for_anyone: bool) -> str:
+    """What is about to hide the refusal from its caller, if anything is."""
     found = ""
     while frame and callers.package_of(frame) in _PASSING_ON and not callers.is_program(frame):
         module, name = callers.package_of(frame), frame.f_code.co_qualname
@@ -65,7 +71,7 @@ def _skipping_function(frame: "FrameType | None") -> str:
         if is_skipping and not (frame.f_locals.get("onerror") or frame.f_locals.get("on_error")):
             found = module if module != "os" else "os.walk"
         frame = frame.f_back
-    return found if callers.is_program(frame) else ""
+    return found if for_anyone or callers.is_program(frame) else ""
 
 
 def exception_for(answer: Deny, given: object) -> OSError:

@@ -41,6 +41,10 @@ def _enter(directory: "str | None") -> None:
             from pinfold._python.traps import install
 
             install(session)
+        elif session.kernel and session.policy.rules_for("net"):
+            from pinfold._python.network.interruptions import install_without_guards
+
+            install_without_guards()
         if collecting:
             gc.freeze()  # With `unfreeze`, this makes everything old without a look at it.
             gc.unfreeze()
