@@ -154,3 +154,27 @@ def test_no_connect_returns_unconnected_under_signals(project, provider):
     """
     policy = "python-import=@stdlib\npython-api=ALLOW:signal.setitimer\nnet=ALLOW|*|127.0.0.1|0|IN"
     assert project.run(code, policy, provider=provider).output == "all connected"
+
+
+def test_a_send_that_a_signal_cuts_short_repeats_nothing(one_box):
+    code = """
+        import os, signal, socket, threading, time
+        sender, receiver = socket.socketpair()
+        data, received = os.urandom(2**22), bytearray()
+        def drain():
+            while piece := receiver.recv(2**16):
+                received.extend(piece)
+                time.sleep(0.002)
+        reader = threading.Thread(target=drain)
+        reader.start()
+        signal.signal(signal.SIGALRM, lambda *_: None)
+        signal.setitimer(signal.ITIMER_REAL, 0.01, 0.01)
+        done = calls = 0
+        while done < len(data):
+            done, calls = done + sender.sendmsg([data[done:]]), calls + 1
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        sender.close()
+        reader.join()
+        print(received == data, calls > 1)
+    """
+    assert one_box.run(code, "net=ALLOW|udp|127.0.0.1|0|IN").output == "True True"

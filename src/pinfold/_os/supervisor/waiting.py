@@ -46,12 +46,14 @@ def keep_trying(
     clean_up: "Callable[[], None]",
     ready: tuple[int, int] | None = None,
     deadline: float | None = None,
+    answer_in_part: "Callable[[], bool]" = lambda: False,
 ) -> None:
     """Until `try_once` has answered the call or raises.
 
     `ready` is a descriptor, and the poll events to wake for. There is also a try at `deadline`, on the monotonic clock.
+    A call that has done some of its work must not start again after a signal. `answer_in_part` ends such a call.
     """
-    wait = _Wait(loop, call, try_once, clean_up, ready, deadline)
+    wait = _Wait(loop, call, try_once, clean_up, ready, deadline, answer_in_part)
     wait.look()
     if not wait.has_ended:
         _turns.add(loop, wait)
@@ -65,7 +67,7 @@ def is_ready(descriptor: int, events: int) -> bool:
     return bool(poll.poll(0))
 
 
-def is_signalled(thread: int) -> bool:
+def _is_signalled(thread: int) -> bool:
     """Whether a signal has woken a thread whose call we have. It then sleeps on in state D, for fatal signals only."""
     text = procfs.read(f"/proc/{thread}/status")
     pending = procfs.field(text, "SigPnd", 16) | procfs.field(text, "ShdPnd", 16)
@@ -81,6 +83,7 @@ class _Wait:
         clean_up: "Callable[[], None]",
         ready: tuple[int, int] | None,
         deadline: float | None,
+        answer_in_part: "Callable[[], bool]",
     ) -> None:
         self.call = call
         self._loop = loop
@@ -88,6 +91,7 @@ class _Wait:
         self._clean_up = clean_up
         self.ready = ready
         self._deadline = deadline
+        self._answer_in_part = answer_in_part
         self.has_ended = False
         self._has_timer = False
 
@@ -101,11 +105,13 @@ class _Wait:
             self._loop.forget(self.ready[0])
         try:
             call.confirm()
-            if not self._try_once():
-                if is_signalled(call.thread):
-                    raise fail(_ERESTARTSYS if self._deadline is None else errno.EINTR)
+            if self._try_once():
+                return
+            if not _is_signalled(call.thread):
                 self._await_next_try()
                 self.has_ended = False
+            elif not self._answer_in_part():
+                raise fail(_ERESTARTSYS if self._deadline is None else errno.EINTR)
         finally:
             if self.has_ended:
                 _turns.remove(self)

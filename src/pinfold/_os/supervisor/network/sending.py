@@ -13,7 +13,7 @@ from pinfold._os.linux.raw import address_of, syscall, words
 from pinfold._os.supervisor.network.addresses import Address, read_address, unix_name
 from pinfold._os.supervisor.network.receiving import BUFFER, MAX_BUFFERS, MESSAGE
 from pinfold._os.supervisor.network.sockets import Patience
-from pinfold._os.supervisor.waiting import is_ready, is_signalled, keep_trying
+from pinfold._os.supervisor.waiting import is_ready, keep_trying
 from pinfold._policy.decisions.network_operations import ToNameServer
 
 TYPE_CHECKING = False
@@ -96,14 +96,18 @@ class Sending:
                         os.kill(call.thread, _signal.SIGPIPE)
                     raise
             else:
-                if blocks and sent < size and not is_signalled(call.thread):
+                if blocks and sent < size:
                     return False
+            return answer()
+
+        def answer() -> bool:
             if call.name == "sendmmsg":  # It may send fewer messages than it was given.
                 call.write(call.arguments[1] + MESSAGE.size, sent.to_bytes(4, "little"))
             call.answer(1 if call.name == "sendmmsg" else sent)
             return True
 
-        keep_trying(self._loop, call, try_once, clean_up, (descriptor, select.POLLOUT), patience.deadline)
+        ready = (descriptor, select.POLLOUT)
+        keep_trying(self._loop, call, try_once, clean_up, ready, patience.deadline, lambda: sent > 0 and answer())
 
     def _stays_a_stream(self, call: TrappedCall) -> bool:
         """In this order: once the caller is known to be alone, nobody can change what it holds."""
