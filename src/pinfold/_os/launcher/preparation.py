@@ -14,6 +14,8 @@ from pinfold._policy.capabilities import capabilities_of
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Iterator
+
     from pinfold._policy.decisions.files import FileRules
 
 
@@ -24,6 +26,10 @@ def prepare(job: Job, run_name: str) -> PreparedJob:
     forwarded = _forwarded_variables(job)
     program = job.target.needs(forwarded)
     files = place(job.policy, program, directory, [path for path in (job.audit_log, job.learn_file) if path])
+    if files.exposed:
+        from pinfold._policy.decisions.suggestions import foldable_directories
+
+        files.foldable = foldable_directories(files, _names_in)
     return PreparedJob(
         rules=_session.pack(job.policy, files),
         run_directory=directory,
@@ -36,6 +42,11 @@ def prepare(job: Job, run_name: str) -> PreparedJob:
         audit_log=job.audit_log,
         learn_file=job.learn_file,
     )
+
+
+def _names_in(directory: str) -> "Iterator[str]":
+    with os.scandir(directory) as entries:
+        yield from (entry.name for entry in entries)
 
 
 def _executables(first: str, files: "FileRules") -> list[str]:
