@@ -155,7 +155,7 @@ ANALYSES = {
         import duckdb
         with duckdb.connect("shop.db") as db:
             db.sql("create table t as select * from 'sales.csv'")
-        duckdb.sql("select sum(sold) from sales").fetchone()[0]
+        duckdb.sql("select sum(sold) from sales").fetchall()[0][0]
     """,
     "openpyxl": """
         sales.to_excel("report.xlsx", index=False)
@@ -177,3 +177,9 @@ def test_the_usual_libraries_work_under_the_agent_preset(provider_name, tmp_path
             result = py.run(textwrap.dedent(code))
             assert (result.value, result.denials, result.stderr) == (30, [], ""), (name, result.text)
         assert py.files.list() == ["chart.png", "report.xlsx", "sales.csv", "shop.db", "sums.parquet"]
+        py.files.remove("shop.db")
+        with pytest.warns(RuntimeWarning, match="polars"), py.fork() as branch:
+            results = {name: branch.run(textwrap.dedent(code)) for name, code in ANALYSES.items()}
+        assert "polars cannot work" in results.pop("polars").text
+        assert {name: result.value for name, result in results.items()} == dict.fromkeys(results, 30)
+        assert py.run(textwrap.dedent(ANALYSES["sklearn"])).value == 30

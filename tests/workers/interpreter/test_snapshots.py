@@ -1,9 +1,11 @@
 """Going back, branching, and carrying variables across a restart."""
 
 import gc
+import hashlib
 import os
 import stat
 import struct
+import sys
 
 import pytest
 
@@ -214,6 +216,19 @@ def test_a_damaged_file_is_a_clear_error_and_loses_nothing(agent, tmp_path):
     with pytest.raises(FileNotFoundError, match="absent"):
         agent.load(tmp_path / "absent")
     assert agent.run("x") == pinfold.RunResult(value="new")
+
+
+def test_version_1_of_the_format_still_loads(agent, tmp_path):
+    """Spelled out, with the names in Pinfold that a saved file refers to."""
+    module = b"cpinfold._workers.guest.interpreter.saved_state\n"
+    variables = b"(Vm\n" + module + b"import_module\n(Vmath\n]tRVg\n" + module + b"main_namespace\n)R"
+    variables += b"Vnames\n(" + module + b"load_code\n" + module + b"cache\nld"
+    rest = b"(" + variables + b"}I3\nI0\nt."
+    python = sys.implementation.cache_tag.encode()
+    header = struct.pack("<16sI32sQ32s", b"pinfold state\n", 1, python, len(rest), hashlib.sha256(rest).digest())
+    (tmp_path / "saved").write_bytes(header + rest)
+    agent.load(tmp_path / "saved")
+    assert value(agent, "m.sqrt(4), g is globals()") == (2, True)
 
 
 def test_only_a_sandbox_unpickles_and_a_failed_save_keeps_the_old_file(agent, tmp_path):

@@ -56,7 +56,10 @@ class Execute(NamedTuple):
 
 
 class Freeze(NamedTuple):
-    """Fork a copy that becomes a fork server on the descriptor that comes along. It replies once when it is ready."""
+    """Fork a copy that becomes a fork server on the descriptor that comes along, and replies there when it is ready.
+
+    The value says whether polars has started threads, without which it cannot work in the copy.
+    """
 
 
 class Save(NamedTuple):

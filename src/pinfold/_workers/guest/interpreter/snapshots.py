@@ -1,7 +1,7 @@
 """A snapshot is a fork of the worker that runs no more code. It only forks workers, each of which goes on from there.
 
 A fork copies memory, but shares what the kernel holds. So each new worker opens the code's files again, at the places
-where they were, and in its own workspace.
+where they were, and in its own workspace. A fork also lacks all threads but one, which some libraries must be told.
 """
 
 import contextlib
@@ -12,6 +12,7 @@ import sys
 import warnings
 from typing import Any, NamedTuple
 
+from pinfold._errors import SandBoxError
 from pinfold._workers.guest.fork_server import ForkServer
 from pinfold._workers.guest.interpreter.notebook import Notebook
 from pinfold._workers.guest.link import Pickled
@@ -20,6 +21,7 @@ from pinfold._workers.wire.framing import Parts
 from pinfold._workers.wire.interpreter import Freeze
 from pinfold._workers.wire.protocol import CHANNEL, REPLY
 
+_OMP_PAUSE_SOFT = 1
 _KEPT_FLAGS = os.O_ACCMODE | os.O_APPEND | os.O_NONBLOCK
 
 
@@ -41,6 +43,8 @@ class Snapshots:
         (channel,) = self._worker.link.descriptors
         self._children = [child for child in self._children if not _reap(child)]
         try:
+            _stop_openmp_threads()
+            loses_polars = "polars" in sys.modules and any(name.startswith("polars") for name in _thread_names())
             files, directory, generators = self._open_files(), _working_directory(), _random_states()
             with self._notebook.tools.talking, warnings.catch_warnings():
                 warnings.simplefilter("ignore", DeprecationWarning)  # About threads, which the manual explains.
@@ -51,8 +55,10 @@ class Snapshots:
         if child:
             os.close(channel)
             self._children.append(child)
-            return self._notebook.attempt(lambda: None)
+            return self._notebook.attempt(lambda: loses_polars)
         self._serve_forks(channel)
+        if loses_polars:
+            _make_polars_fail()
         workspace: str | None = self._worker.link.receive()[0].workspace
         return self._notebook.attempt(lambda: self._resume(workspace, files, directory, generators))
 
@@ -134,6 +140,42 @@ def _random_states() -> list[Any]:
         if hasattr(module := sys.modules.get(name), get):
             states.append((getattr(module, set_), getattr(module, get)()))
     return states
+
+
+def _thread_names() -> list[str]:
+    names = []
+    with contextlib.suppress(OSError):
+        for thread in os.listdir("/proc/self/task"):
+            with contextlib.suppress(OSError), open(f"/proc/self/task/{thread}/comm") as file:
+                names.append(file.read())
+    return names
+
+
+def _stop_openmp_threads() -> None:
+    """GNU OpenMP would wait for ever for threads that a fork lacks. Once stopped, it starts new ones when needed."""
+    if sys.platform != "linux" or os.stat("/proc/self/task").st_nlink <= 3:  # Two links, and one for each thread.
+        return
+    import ctypes
+
+    with open("/proc/self/maps", errors="surrogateescape") as maps:
+        paths = {line.split(None, 5)[-1].rstrip("\n") for line in maps if "/libgomp" in line}
+    for path in paths:
+        with contextlib.suppress(OSError, AttributeError):
+            ctypes.CDLL(path, os.RTLD_NOLOAD).omp_pause_resource_all(_OMP_PAUSE_SOFT)
+
+
+def _make_polars_fail() -> None:
+    """It would hang until the timeout. Most of its work goes through these functions."""
+
+    def fail(*args: object, **kwargs: object) -> None:
+        raise SandBoxError(
+            "polars cannot work after a snapshot has been restored or forked, since its threads are gone. "
+            "Use pandas or DuckDB, or have the interpreter reset"
+        )
+
+    polars: Any = sys.modules["polars"]
+    polars.DataFrame.lazy = polars.LazyFrame.collect = polars.collect_all = fail
+    polars.read_csv = polars.read_json = polars.read_ipc = polars.read_parquet = fail
 
 
 def _reap(child: int) -> bool:

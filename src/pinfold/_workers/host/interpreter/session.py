@@ -9,6 +9,7 @@ import contextvars
 import dataclasses
 import os
 import threading
+import warnings
 import weakref
 from collections.abc import Iterator
 from typing import Any
@@ -128,7 +129,9 @@ class Session:
         ours, theirs = socket_pair()
         channel = Channel(ours)
         with theirs:
-            _ask(worker, Freeze(), theirs.fileno())
+            if _ask(worker, Freeze(), theirs.fileno()) is True:
+                message = "pinfold: the code has used polars, which will not work after this snapshot or in this branch"
+                warnings.warn(f"{message}. save() and load() do keep its data frames", RuntimeWarning, stacklevel=1)
         try:
             channel.receive_bytes(REPLY.size, deadline(START_SECONDS))
         except (Closed, Expired):
@@ -207,13 +210,15 @@ class Session:
         self.family.leave_to_the_parent()
 
 
-def _ask(worker: Worker, request: tuple[Any, ...], *descriptors: int) -> None:
+def _ask(worker: Worker, request: tuple[Any, ...], *descriptors: int) -> object:
     """For a step of our own, which is not held to a run's timeout. What the code prints meanwhile is dropped."""
     worker.channel.on_output = lambda stream, data: None
     with uncancelled():
         answer = worker.ask(request, seconds=START_SECONDS, descriptors=descriptors)
-    if error := rebuild(answer.value) if answer.kind == Answer.ERROR else read_result(answer).error:
+    result = RunResult(error=rebuild(answer.value)) if answer.kind == Answer.ERROR else read_result(answer)
+    if error := result.error:
         raise SandBoxError(f"the interpreter could not go on: {type(error).__name__}: {error}") from error
+    return result.value
 
 
 def _after_fork() -> None:

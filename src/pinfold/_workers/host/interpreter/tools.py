@@ -4,6 +4,7 @@ import functools
 import inspect
 import keyword
 import math
+import pickle
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
@@ -19,6 +20,8 @@ from pinfold._workers.wire.format import Unsendable
 from pinfold._workers.wire.interpreter import Parameter, Tool
 
 Tools = Mapping[str, Callable[..., object]]
+
+_NO_INPUTS: Pickled = [pickle.dumps({})]
 
 
 class Toolbox:
@@ -72,6 +75,8 @@ class Toolbox:
         return repr(value) if is_literal else "..."
 
     def pack_inputs(self, inputs: Mapping[str, object]) -> Pickled:
+        if not inputs:
+            return _NO_INPUTS
         check_names(inputs, "input")
         pickled = self._input_shipper.pack(dict(inputs))
         for name, value in inputs.items():
