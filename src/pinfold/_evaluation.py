@@ -12,6 +12,8 @@ from pinfold._eval.language import Language
 from pinfold._eval.variables import Variables
 from pinfold._policy import Policy, select_policy
 
+_last: tuple[Any, Any, Any] = object(), None, None  # A policy and a profile, with their language.
+
 
 def guarded_eval(
     source: str,
@@ -30,7 +32,12 @@ def guarded_eval(
     Raises `EvalSyntaxRejected` before anything runs, `RuleEvalPermissionError` for what is refused while it runs, and
     `EvalInterrupted` when a budget is spent. All three are a `SandBoxError`. The source's own exceptions pass through.
     """
-    language = language_of(policy, profile) if type(policy) is Policy else _language(policy, profile)
+    global _last
+    last_policy, last_profile, language = _last
+    if policy is not last_policy or profile is not last_profile:  # Hashing a policy costs a fifth of a short formula.
+        language = _language(policy, profile)
+        if type(policy) is Policy:
+            _last = policy, profile, language
     unit, scope = prepare(language, source, names, mode)
     if language.isolated:
         return language.run_isolated(evaluate_isolated, unit, scope, mode)
@@ -93,8 +100,10 @@ class CompiledSource:
 
 
 def _language(policy: Policy | str | os.PathLike[str] | None, profile: str) -> Language:
-    session = _session.current()
-    return language_of(session.policy if policy is None and session else select_policy(policy), profile)
+    if type(policy) is not Policy:
+        session = _session.current()
+        policy = session.policy if policy is None and session else select_policy(policy)
+    return language_of(policy, profile)
 
 
 def _trimmed(source: str) -> str:

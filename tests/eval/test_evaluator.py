@@ -130,6 +130,13 @@ def test_each_run_and_each_call_has_its_own_budget():
         rules.run("raise SystemExit")
 
 
+def test_a_generator_has_a_budget_whatever_an_earlier_run_made_of_sum():
+    rules = pinfold.Evaluator(pinfold.Policy.parse("eval-preset=agent\neval-timeout=50ms"))
+    rules.run("def sum(items): return items")
+    with pytest.raises(pinfold.EvalInterrupted, match="eval-timeout"):
+        collections.deque(rules.run("sum(sorted('a' * 999) for _ in range(10**5))"), 0)
+
+
 def test_the_decimal_context_is_kept_and_is_not_the_hosts():
     rules = pinfold.Evaluator(AGENT)
     rules.run("import decimal\ndecimal.getcontext().prec = 3\none = decimal.Decimal(1)")

@@ -155,6 +155,19 @@ def test_exec_fills_the_namespace_and_leaves_a_modules_builtins(project):
     assert project.run(code, BASE + "eval-preset=agent").output == "7 4 open 1"
 
 
+def test_an_evaluator_works_and_learns_inside_a_sandbox(project):
+    code = """
+        import pinfold
+        rules = pinfold.Evaluator(names={"n": 5})
+        rules.run("import difflib, time\\ntime.sleep(0)\\nratio = difflib.SequenceMatcher(None, 'ab', 'ac').ratio()")
+        source = "def f(n): return n and f(n - 1) + 1\\ntotal = 0\\nfor i in range(n): total += f(i)\\ntotal * ratio"
+        print(rules.compile(source)(), rules.compile("hex(n)")())
+    """
+    for policy in ("", "eval-preset=agent"):
+        project.prepare(code, f"os-sandbox=subprocess\n{policy}\n")
+        assert project.pinfold("learn", "main.py").stdout == project.pinfold("run", "main.py").stdout == "5.0 0x5\n"
+
+
 def test_denials_reach_the_audit_log(project):
     code = "try: eval('open')\nexcept SyntaxError: pass"
     assert project.run(code, BASE + "eval-preset=agent", options=["--audit-log", "log"]).returncode == 0

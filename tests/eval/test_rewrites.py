@@ -12,6 +12,7 @@ import traceback
 import pytest
 
 import pinfold
+from pinfold._eval.evaluation import language_of
 
 pytestmark = pytest.mark.filterwarnings("ignore::SyntaxWarning", "ignore::DeprecationWarning")
 
@@ -52,7 +53,7 @@ FORMULA = {
         "(V << 3)",
         "(E if E else E)",
         "max(E, E)",
-        "int(E)",
+        "round(E, 1)",
     ],
 }
 VALUES = [0, 1, -7, 2.5, True, 2**70, "ab", [1], decimal.Decimal(3), None]
@@ -116,12 +117,44 @@ def test_generated_formulas_agree_with_cpython_whatever_their_values():
                 assert outcome(guarded, source, names, policy) == expected, (source, names)
 
 
+@pytest.mark.parametrize("rules", ["eval-preset=expression\neval-max-depth=5", "eval-syntax=Add, Lt\neval-max-nodes=6"])
+def test_what_passes_for_a_formula_is_one_and_passes_the_checker(rules):
+    chance, language, accepted = random.Random(1), language_of(pinfold.Policy.parse(rules), ""), 0
+    words = """
+        a a a b 2 2 99 1e-5 0x1 1j .5 ( ( ) ) ( ) , , + + - * ** ** << >> < = := . round( max( open if else not in for
+        lambda : [ ] ' # __x__ \uff41
+    """.split()
+    parts = (ast.Name, ast.Constant, ast.BinOp, ast.UnaryOp, ast.Compare, ast.IfExp, ast.Call, ast.Starred, ast.keyword)
+    for _ in range(40_000):
+        source = chance.choice(["", " "]).join(chance.choices(words, k=chance.randint(1, 7)))
+        if language._compiler.formulas.variables_of(source) is None:
+            continue
+        try:
+            tree = ast.parse(source, mode="eval")
+            compile(tree, "<plain>", "eval")
+        except SyntaxError:
+            continue
+        accepted += 1
+        assert not language.compile(source, "exec", ()).unless_passed, source
+        for node in ast.walk(tree.body):
+            assert isinstance(node, parts) or not isinstance(node, ast.expr), source
+            assert not isinstance(node, ast.Constant) or type(node.value) in (int, float), source
+            assert not isinstance(node, ast.LShift), source
+            if isinstance(getattr(node, "op", None), ast.Pow):
+                assert isinstance(node.right, ast.Constant), source
+    assert accepted > 500
+
+
 def test_a_formula_is_guarded_as_soon_as_a_value_could_be_large(evaluate):
     assert evaluate("a * b", "eval-preset=calculator", a=3, b=10**9) == 3 * 10**9
     for source, names in [("a * b", {"a": "x", "b": 10**9}), ("a ** 99", {"a": 1 << 10**6}), ("f(b)", {"f": bytes})]:
         evaluate(source, "eval-preset=calculator", a=1, b=1, f=abs)
         with pytest.raises(pinfold.EvalInterrupted):
             evaluate(source, "eval-preset=calculator", **{"b": 10**9, **names, "f": guarded("bytes", {})})
+    with pytest.raises(pinfold.EvalInterrupted):
+        evaluate("round(a, -b)", "eval-preset=calculator", "eval-timeout=10ms", a=1, b=100_000)
+    with pytest.raises(pinfold.EvalInterrupted):
+        evaluate("(a, a) * b", "eval-preset=calculator", a=1, b=10**9)
     with pytest.raises(pinfold.EvalInterrupted):
         evaluate("((((a ** 60) ** 60) ** 60) ** 60) ** 60", "eval-preset=calculator", a=9)
 

@@ -13,7 +13,6 @@ from pinfold._errors import Denial, EvalInterrupted, SandBoxBaseExceptionError
 from pinfold._eval import reports
 from pinfold._eval.budgets import budget, functions, iterators, operators, text_sizes
 from pinfold._eval.budgets.budget import Budget
-from pinfold._eval.compile import formulas
 from pinfold._eval.compile.checker import Vocabulary
 from pinfold._eval.compile.compiler import Compiler, Unit
 from pinfold._eval.compile.functions import is_inner
@@ -57,6 +56,7 @@ class Language:
         self.attributes = Attributes(self.permissions, self.modules)
         self.enter = functions.entrance(self.limits)
         self.all_builtins = builtin_names.all_builtins(self.attributes, functools.partial(run_text, self))
+        self._draining = {id(self.all_builtins[name]) for name in builtin_names.DRAINING}
         self.builtins = self._builtins()
         # `comprehension` is a part of other nodes, whose name a group has taken.
         vocabulary = Vocabulary(self.permissions, self.modules, self.attributes, self.builtins, {ast.comprehension})
@@ -82,6 +82,7 @@ class Language:
             **{f"direct {name}": self.attributes.direct[name] for name in self.attributes.inlined},
             "clock": time.monotonic,
             "counted": iterators.counted,
+            "drained": self._drained,
             "descend": Budget.descend,
             "pick up": operators.shelf.pick_up,
             "put down": operators.shelf.put_down,
@@ -119,6 +120,10 @@ class Language:
         table[ownership.MARK] = True
         return table
 
+    def _drained(self, function: Any, generator: Any) -> Any:
+        """A generator that cannot outlive its call needs no budget of its own. But a name may be any function."""
+        return generator if id(function) in self._draining else functions.guard_generator(self.enter, generator)
+
     def copy_of_builtins(self) -> dict[str, Any]:
         return copy.copy(self.builtins)
 
@@ -148,7 +153,7 @@ class Language:
     def run_private(self, unit: Unit, scope: dict[str, Any], spending: Budget | None = None) -> Any:
         """Run a unit that was compiled for a private scope, in a new dictionary of the caller's values."""
         if unit.formula:
-            if formulas.are_safe(unit.loaded, scope, self.builtins):
+            if self._compiler.formulas.are_safe(unit.loaded, scope):
                 scope["__builtins__"] = self.builtins
                 return eval(unit.formula, scope)
             unit = self._compiler.with_guards(unit)

@@ -103,7 +103,7 @@ class Variables(MutableMapping[str, Any]):
 
     def _run_isolated(self, unit: Unit, wanted: set[str]) -> Any:
         own = {name: unwrap(self._scope[name]) for name in wanted | unit.bound if name in self._scope}
-        kept = sorted(unit.bound.union(own))
+        kept = sorted({*unit.bound, *own})
         scope = {**self._fetch(unit, wanted), **own, KEPT: kept}
         match self._language.run_isolated(self._isolate, unit, scope, "exec"):
             case value, dict(variables), list(lost):

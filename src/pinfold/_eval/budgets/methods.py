@@ -3,6 +3,7 @@
 A guard is called as `guard(method, receiver, *args, **kwargs)`, where `method` is the real one, bound.
 """
 
+import codecs
 from collections import Counter, deque
 from collections.abc import Callable
 from types import MethodType
@@ -65,6 +66,19 @@ def _translate(method: Any, text: str, table: Any, /) -> Any:
             replacement = character
         size += count * size_of(replacement)
     return allocate(size, method, resolved)
+
+
+def price_codec(data: Any, encoding: Any) -> None:
+    """The codecs for host names are written in Python, and take quadratic time."""
+    size = size_of(data)
+    if size > 200 and issubclass(type(encoding), str) and codecs.lookup(encoding).name in ("idna", "punycode"):
+        distinct = len(set(str.__iter__(data))) if issubclass(type(data), str) else size / 5000
+        current().expect_seconds(size * (distinct + 3) * 2e-7, f"{encoding} takes too long on {size:,} characters")
+
+
+def _recode(method: Any, data: Any, /, *args: Any, **kwargs: Any) -> Any:
+    price_codec(data, args[0] if args else kwargs.get("encoding"))
+    return method(*args, **kwargs)
 
 
 def _join(method: Any, separator: Any, iterable: Any, /) -> Any:
@@ -178,6 +192,7 @@ def _build() -> dict[tuple[str, str], Guard]:
         (_TEXT, "replace", _sized(_replaced)),
         (_TEXT, "expandtabs", _sized(_expanded)),
         (_TEXT, "join", _join),
+        (_TEXT, "decode encode", _recode),
         (["builtins.str"], "translate", _translate),
         (["builtins.int"], "to_bytes", _sized(_first_argument)),
         (_SEQUENCES, "extend extendleft frombytes fromlist fromunicode", _extend),

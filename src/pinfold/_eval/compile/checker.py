@@ -117,20 +117,24 @@ class Checker:
             if kind not in open_syntax:
                 self._syntax(node, kind)
             if kind is ast.Name:
-                name, context = node.id, type(node.ctx)
-                if context is not ast.Store:
+                name = node.id
+                if type(node.ctx) is ast.Load:
                     self.loaded.add(name)
-                if context is not ast.Load:
+                else:
                     self.bound.add(name)
-                    self.deleted += [name] if context is ast.Del else []
-                if name[0] == "_":
+                    if type(node.ctx) is ast.Del:
+                        self.loaded.add(name)
+                        self.deleted.append(name)
+                if name in BUILTIN_NAMES:
+                    if name not in self._open_builtins:
+                        self._closed_builtins.append(node)
+                elif "__" in name:
                     self._magic(node, name)
-                elif name in BUILTIN_NAMES and name not in self._open_builtins:
-                    self._closed_builtins.append(node)
             elif kind is ast.BinOp:
                 if type(node.op) not in open_syntax:
                     self._syntax(node, type(node.op))
-                (level if type(node.left) is ast.BinOp else below).append(node.left)
+                left = node.left
+                (level if type(left) is ast.BinOp else below).append(left)
                 below.append(node.right)
             elif kind is not ast.Constant:
                 if kind in _INSPECTED:

@@ -4,13 +4,14 @@ import ast
 import functools
 import itertools
 import linecache
-from collections.abc import Container
+from collections.abc import Container, Sequence, Set
 from types import CodeType
 from typing import Any
 
 from pinfold._errors import Denial, EvalSyntaxRejected
-from pinfold._eval.compile import fast_locals, formulas
+from pinfold._eval.compile import fast_locals
 from pinfold._eval.compile.checker import Checker, Vocabulary
+from pinfold._eval.compile.formulas import Formulas
 from pinfold._eval.compile.functions import with_source_names
 from pinfold._eval.compile.rejection import Violation, rejection
 from pinfold._eval.compile.rewriter import Rewriter
@@ -34,13 +35,16 @@ class Unit:
     # In place of all those: the source as it was written, if `formulas` finds that it needs no guard.
     formula: CodeType | None = None
     guarded: "Unit | None" = None  # For other values, once there have been any.
+    # As the checker found them.
+    bound: Set[str] = frozenset()
+    deleted: Sequence[str] = ()
+    unless_passed: Sequence[tuple[str, Violation]] = ()
     called: Container[str] = ()  # Which of `unless_passed` are called.
 
-    def __init__(self, source: str, mode: str, filename: str, checker: Checker) -> None:
-        self.source, self.mode, self.filename, self.deleted = source, mode, filename, checker.deleted
-        self.loaded, self.bound, self.unless_passed = checker.loaded, checker.bound, checker.unless_passed
+    def __init__(self, source: str, mode: str, filename: str, loaded: set[str]) -> None:
+        self.source, self.mode, self.filename, self.loaded = source, mode, filename, loaded
 
-    @property
+    @functools.cached_property
     def introspects(self) -> bool:
         return not _INTROSPECTION.isdisjoint(self.loaded)
 
@@ -67,7 +71,8 @@ class Unit:
 class Compiler:
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._vocabulary = vocabulary
-        self._limits, self._builtins = vocabulary.permissions.limits, vocabulary.builtins
+        self._limits = vocabulary.permissions.limits
+        self.formulas = Formulas(vocabulary.permissions, vocabulary.builtins)
         self._units: dict[tuple[Any, ...], Unit] = {}
 
     def compile(
@@ -76,12 +81,28 @@ class Compiler:
         """`passed` holds the names that the caller provides. A `private` scope is seen by no other code, ever."""
         key = source, mode, filename, flags, private
         unit = self._units.get(key)
-        return unit or self._keep(key, self._translate(passed, private, *key), filename)
+        if unit is None:
+            name = filename or f"<evaluated source {next(_serial)}>"
+            unit = self._formula(passed, source, mode, name) if private else None
+            unit = self._keep(key, unit or self._translate(passed, source, mode, name, flags, private), filename)
+        return unit
+
+    def _formula(self, passed: Container[str], source: str, mode: str, filename: str) -> Unit | None:
+        variables = self.formulas.variables_of(source)
+        # If these values need the guards, later ones probably do too.
+        if variables is None or (type(passed) is dict and not self.formulas.are_safe(variables, passed)):
+            return None
+        unit = Unit(source, mode, filename, variables)
+        try:
+            unit.formula = compile(source, filename, "eval", 0, True)
+        except (SyntaxError, RecursionError, MemoryError):
+            return None
+        return unit
 
     def with_guards(self, formula: Unit) -> Unit:
         """The same source for values on which its `formula` is not safe."""
         if formula.guarded is None:
-            formula.guarded = self._translate((), False, formula.source, formula.mode, formula.filename, 0, True)
+            formula.guarded = self._translate((), formula.source, formula.mode, formula.filename, 0, True)
         return formula.guarded
 
     def _keep(self, key: tuple[Any, ...], unit: Unit, given_filename: str) -> Unit:
@@ -95,16 +116,8 @@ class Compiler:
         return unit
 
     def _translate(
-        self,
-        passed: Container[str],
-        may_be_formula: bool,
-        source: str,
-        mode: str,
-        filename: str,
-        flags: int,
-        private: bool,
+        self, passed: Container[str], source: str, mode: str, filename: str, flags: int, private: bool
     ) -> Unit:
-        filename = filename or f"<evaluated source {next(_serial)}>"
         if len(source) > _MIN_CHARACTERS and len(source) > _CHARACTERS_PER_NODE * self._limits.nodes:
             needed = len(source) / _CHARACTERS_PER_NODE
             if denial := self._limits.passed("eval-max-nodes", needed, f"it has {len(source):,} characters"):
@@ -116,16 +129,10 @@ class Compiler:
             if checker.violations:
                 builtins = [violation for name, violation in checker.unless_passed if name not in passed]
                 raise rejection(source, filename, checker.violations + builtins)
-            unit = Unit(source, mode, filename, checker)
+            unit = Unit(source, mode, filename, checker.loaded)
+            unit.bound, unit.deleted, unit.unless_passed = checker.bound, checker.deleted, checker.unless_passed
             if checker.unless_passed:
                 unit.called = {node.id for node in checker.called_names()}
-            is_one_expression = mode == "eval" or len(tree.body) == 1
-            if may_be_formula and is_one_expression and formulas.is_formula(checker.nodes):
-                # If these values need the guards, later ones probably do too.
-                if type(passed) is not dict or formulas.are_safe(unit.loaded, passed, self._builtins):
-                    tree = tree if mode == "eval" else ast.Expression(tree.body[0].value)
-                    unit.formula = compile(tree, filename, "eval", 0, True)
-                    return unit
             self._generate(unit, tree, mode, checker, flags & _FUTURE_ANNOTATIONS, private)
             return unit
         except EvalSyntaxRejected:

@@ -47,11 +47,10 @@ from pinfold._eval.compile.nodes import (
     statement,
     variable,
 )  # fmt: skip
-from pinfold._eval.library.builtin_names import EXITS
+from pinfold._eval.library.builtin_names import DRAINING, EXITS
 from pinfold._eval.runtime.attributes import Attributes
 from pinfold._eval.runtime.ownership import ADOPTER
 
-_DRAINING = frozenset("all any dict frozenset list max min set sorted sum tuple".split())
 _IN = ast.In()
 
 
@@ -209,10 +208,12 @@ class Rewriter(Builder):
     def on_Call(self, node: Any) -> Any:
         name = node.func.id if type(node.func) is ast.Name and node.func.id not in self._checker.bound else ""
         only: Any = node.args[0] if len(node.args) == 1 else None
-        if name in _DRAINING and type(only) is ast.GeneratorExp and len(only.generators) == 1:
-            if not only.generators[0].is_async:  # It cannot outlive the call, so it needs no budget of its own.
-                use = loops.Use.SLOWLY if node.keywords else loops.Use.SOME if name[0] == "a" else loops.Use.ALL
-                node.args, node.keywords = [loops.comprehension(self, only, self.visit, use)], self._each(node.keywords)
+        if name in DRAINING and type(only) is ast.GeneratorExp and len(only.generators) == 1:
+            if not only.generators[0].is_async:
+                use = loops.Use.SOME if name in ("all", "any") else loops.Use.ALL
+                use = loops.Use.SLOWLY if node.keywords else use
+                items = self.call(only, "drained", node.func, loops.comprehension(self, only, self.visit, use))
+                node.args, node.keywords = [items], self._each(node.keywords)
                 return node
         self._callee = node.func
         self._children(node)

@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from pinfold._eval.budgets import iterators, operators
+from pinfold._eval.budgets import iterators, methods, operators
 from pinfold._eval.budgets.budget import reserve
 from pinfold._eval.budgets.text_sizes import guarded_format, shown, size_of, text_size
 from pinfold._eval.disguises import REAL_CLASSES, STAND_INS, class_like, like_those_of
@@ -18,12 +18,15 @@ from pinfold._policy.language.eval_rules import MATH_NAMES, is_magic
 BUILTIN_NAMES = frozenset(name for name in vars(builtins) if name[0] != "_") - {"True", "False", "None"}
 # A wildcard leaves these out: the first are not builtins, and the others run an interactive tool of the host's.
 BY_NAME_ONLY = MATH_NAMES | {"math", "breakpoint", "help", "license", "copyright", "credits"}
+# These are done with a generator when they return.
+DRAINING = frozenset("all any dict frozenset list max min set sorted sum tuple".split())
 _MISSING: Any = object()
 # Serves the source's own `compile`, `eval` and `exec`, given the calling frame, the name and the arguments.
 RunText = Callable[[Any, str, tuple[Any, ...], dict[str, Any]], Any]
 
 
 def _buffer_size(source: Any = b"", *args: Any, **kwargs: Any) -> int:
+    methods.price_codec(source, args[0] if args else kwargs.get("encoding"))
     return size_of(source) or operators.count_of(source)
 
 

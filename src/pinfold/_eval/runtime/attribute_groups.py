@@ -37,7 +37,7 @@ _TABLE = {
         re.Pattern re.error re.PatternError
         re.Match
         _hashlib.HASH:update,digest,hexdigest,copy,name,digest_size,block_size
-        _blake2.blake2b _blake2.blake2s
+        _blake2.blake2b _blake2.blake2s collections.UserDict:get typing.ParamSpec:args,kwargs
         string.templatelib.Template string.templatelib.Interpolation
         array.array:append,byteswap,clear,count,extend,frombytes,fromlist,fromunicode,index,insert,itemsize,pop,remove
         array.array:reverse,tobytes,tolist,tounicode,typecode
@@ -56,7 +56,7 @@ _TABLE = {
         builtins.set:copy,difference,intersection,isdisjoint,issubset,issuperset,symmetric_difference,union
         builtins.mappingproxy:get,items,keys,values collections.OrderedDict:copy,items,keys,values
         collections.Counter:copy,most_common,total collections.deque:copy,count,index collections.ChainMap:get
-        collections.abc.Mapping collections.abc.Sequence
+        collections.UserDict:get collections.abc.Mapping collections.abc.Sequence
         datetime.date datetime.datetime datetime.time datetime.timedelta datetime.timezone datetime.IsoCalendarDate
         decimal.Decimal decimal.DecimalTuple fractions.Fraction numbers.Complex numbers.Real numbers.Rational
     """,

@@ -276,7 +276,10 @@ class EvalRules:
         return None
 
     def allows(self, key: str, name: str) -> bool:
-        """Say whether a rule opens the name, leaving DENY aside."""
+        """Say whether a rule opens the name, and all of it if it is a module, leaving DENY aside."""
+        return self._opens(key, name) and not (key == "eval-import" and self.opens_partly(name))
+
+    def _opens(self, key: str, name: str) -> bool:
         for each in _with_parents(name):
             if each in self.allowed[key]:
                 return True
@@ -298,7 +301,7 @@ class EvalRules:
         if rule is not None:
             text = self.line(rule.key, rule.value)
             return Denial("eval", name, f"denied by '{text}' ({rule.origin})", "", text, rule.origin)
-        if implied or self.allows(key, name):
+        if implied or self._opens(key, name):
             return None
         if key != "eval-syntax":
             return Denial("eval", name, f"no {key} rule allows it", self.line(key, name))
