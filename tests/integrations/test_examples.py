@@ -7,7 +7,7 @@ import pytest
 from support.manual import ROOT, blocks
 from support.processes import assert_nothing_left
 
-pytestmark = [pytest.mark.kernel, pytest.mark.timeout(450)]
+pytestmark = [pytest.mark.kernel, pytest.mark.slow, pytest.mark.timeout(450)]
 
 SAMPLE = "examples/mcp-server/README.md"
 GRADING = "examples/grading/README.md"

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-pytestmark = [pytest.mark.kernel, pytest.mark.timeout(450)]
+pytestmark = [pytest.mark.kernel, pytest.mark.slow, pytest.mark.timeout(450)]
 
 SUITES = {
     "ray_suite.py": ["ray"],

@@ -1,6 +1,10 @@
 """An `Interpreter` gives plain Python's result, or says why not, also under load."""
 
+import contextlib
 import functools
+import os
+import threading
+import time
 import warnings
 
 import pytest
@@ -8,6 +12,8 @@ import requests
 
 import pinfold
 from pinfold import AsyncInterpreter, Interpreter, Policy
+from pinfold._os.linux import procfs
+from support.project import eventually
 
 pytestmark = pytest.mark.kernel
 
@@ -209,3 +215,30 @@ def test_many_runs_keep_only_the_sources_that_are_still_needed(py):
     assert blocks[-1] - blocks[500] < 1500
     assert py.run("sum(name.startswith('<run') for name in linecache.cache)").value <= 3
     assert "return 1 / 0" in py.run("fail()").traceback
+
+
+def test_an_idle_interpreter_wakes_no_thread(agent):
+    """Those of the application, the worker and a snapshot. The supervisor has a test of its own."""
+    agent.async_tools["tool"] = int
+    agent.run("await tool()", on_output=print)
+    agent.snapshot()
+    ours = [f"/proc/self/task/{each.native_id}" for each in threading.enumerate() if each.name == "pinfold"]
+    confined = [f"/proc/{pid}" for pid in procfs.descendants(os.getpid()) if _works_in(pid, agent.workspace)]
+    assert ours and len(confined) == 2
+
+    def is_idle():
+        before = [_switches(path) for path in ours + confined]
+        time.sleep(0.5)
+        return before == [_switches(path) for path in ours + confined]
+
+    assert eventually(is_idle)
+
+
+def _works_in(pid, directory):
+    with contextlib.suppress(OSError):
+        return os.readlink(f"/proc/{pid}/cwd") == directory
+
+
+def _switches(path):
+    with contextlib.suppress(OSError), open(f"{path}/status") as status:
+        return [line for line in status if "ctxt_switches" in line]

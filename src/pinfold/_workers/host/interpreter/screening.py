@@ -31,9 +31,10 @@ def classes_in(value: object) -> tuple[type | None, bool]:
         cls = type(item)
         if cls in _ATOMS or id(item) in seen:
             continue
+        if cls is dict and _ATOMS.issuperset(map(type, (*item, *item.values()))):  # Most rows of most tables.
+            continue
         seen[id(item)] = item
         parts: Iterable[object] = ()
-        name = f"{cls.__module__.partition('.')[0]}.{cls.__name__}"
         if isinstance(item, dict | list | tuple | set | frozenset):
             parts = [*item, *item.values()] if isinstance(item, dict) else item
             has_records |= cls.__module__ != "builtins"
@@ -41,13 +42,17 @@ def classes_in(value: object) -> tuple[type | None, bool]:
             parts, has_records = list(getattr(item, "__dict__", {}).values()), True
         elif isinstance(item, enum.Enum | str | int | float):
             has_records = True
-        elif name == "numpy.ndarray":
+        elif _name(cls) == "numpy.ndarray":
             parts = list(item.flat) if item.dtype.hasobject else ()
-        elif not any(find_kind(f"{base.__module__.partition('.')[0]}.{base.__name__}") for base in cls.__mro__):
+        elif not any(find_kind(_name(base)) for base in cls.__mro__):
             return cls, has_records
         if not _ATOMS.issuperset(map(type, parts)):
             pending += parts
     return None, has_records
+
+
+def _name(cls: type) -> str:
+    return f"{cls.__module__.partition('.')[0]}.{cls.__name__}"
 
 
 def withheld_secrets(policy: Policy) -> dict[str, str]:

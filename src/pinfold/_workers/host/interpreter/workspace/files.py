@@ -8,9 +8,10 @@ import sys
 import time
 from collections.abc import Iterator
 
+from pinfold._errors import SandBoxError
 from pinfold._workers.host.deadlines import in_thread
 from pinfold._workers.host.interpreter.workspace import directory
-from pinfold._workers.host.interpreter.workspace.directory import Budget, TooLarge, Workspace
+from pinfold._workers.host.interpreter.workspace.directory import Budget, Workspace
 from pinfold._workers.wire.interpreter import PACKAGES
 
 MAX_READ = 256 * 2**20
@@ -104,7 +105,7 @@ class Watch:
             with self._workspace.opened() as root:
                 for path, status in _regular_files(root, "", Budget()):
                     found[path] = status.st_ctime_ns, status.st_mtime_ns, status.st_size, status.st_ino
-        except (TooLarge, OSError):
+        except (SandBoxError, OSError):
             self.is_complete = False
         return found
 
