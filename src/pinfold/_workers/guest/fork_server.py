@@ -36,6 +36,8 @@ class ForkServer:
                     os.read(self._woken, 4096)
                     for number in list(self._running):
                         self._reap(number, os.WNOHANG)
+                    if os.getpid() == 1:
+                        self._reap_orphans()
                     continue
                 try:
                     command, number = self._link.receive_command()
@@ -97,6 +99,16 @@ class ForkServer:
             else:
                 if which == signal.SIGKILL:  # It may have left its group.
                     os.kill(pid, which)
+
+    def _reap_orphans(self) -> None:
+        """In a PID namespace the server is process 1, and inherits whatever a worker leaves behind."""
+        numbers = {pid: number for number, (pid, _) in self._running.items()}
+        with contextlib.suppress(ChildProcessError):
+            while ended := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT):
+                if ended.si_pid in numbers:
+                    self._reap(numbers.pop(ended.si_pid), 0)
+                else:
+                    os.waitpid(ended.si_pid, 0)
 
     def _reap(self, number: int, options: int) -> None:
         if number not in self._running:
