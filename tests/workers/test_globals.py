@@ -37,6 +37,7 @@ SAME = {
         "class View:\n    def __repr__(self): return repr(Base.known)\nX = View()"
     ),
     "subclasses": "class Base: pass\nclass A(Base): pass\nX = [cls.__name__ for cls in Base.__subclasses__()]",
+    "globals()": "globals().update(A=1)\nfor name in 'B':\n    globals()[name] = 2\nX = A, B",
     "an attribute": "import types\nX = types.SimpleNamespace()\nsetattr(X, 'a', 1)",
     "a copy made afterwards": "A = [1, 2]\nlast = A.pop()\nX = list(A)",
     "a generator": "numbers = (n for n in range(3))\nfirst = next(numbers)\nX = list(numbers)",
@@ -46,6 +47,7 @@ SAME = {
     "a large table": "T = {str(n) for n in range(300_000)}\ngone = T.discard('7')\nX = '7' in T",
     # Nothing differs in these, so what only looks like a change must stay outside.
     "a reader": "X = {'a': 1}\nprint(X)\nn = X.setdefault('a', open('main.py').read())",
+    "a reader beside a change": "X = 'b a'.split()\nlast = X.pop()\nprint(X.__len__())",
     "a client": "import helpers\nX = {'a': 1}\nclient = helpers.wrap(X, open('main.py').read())",
     "objects with state": (
         "import logging, re, threading, pathlib, functools\nlog = logging.getLogger('a')\nlock = threading.Lock()\n"
@@ -117,7 +119,7 @@ def attempt(project, cases):
 def test_a_global_that_the_top_level_changes_has_the_applications_value(project):
     found, printed = attempt(project, SAME)
     assert {name: outcome for name, outcome in found.items() if outcome != [True, "", []]} == {}
-    assert printed == ["{'a': 1}"]
+    assert printed == ["{'a': 1}", "1"]
 
 
 def test_what_a_worker_cannot_repeat_is_an_error_or_one_warning(project):

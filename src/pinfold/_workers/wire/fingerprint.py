@@ -49,6 +49,8 @@ class _Walk:
         self._digests: dict[int, tuple[bytes, object]] = {}  # The object is kept so that its id stays its own.
 
     def digest(self, value: Any) -> bytes:
+        if self._deep and type(value) is dict and not value:
+            value = None  # Looking at an object's `__dict__` creates it.
         if is_simple(value):
             return ascii(value).encode()
         if id(value) not in self._digests:

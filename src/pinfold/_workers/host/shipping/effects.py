@@ -11,6 +11,9 @@ Definition = Function | ast.ClassDef
 Import = ast.Import | ast.ImportFrom
 _Comprehension = ast.ListComp | ast.SetComp | ast.DictComp | ast.GeneratorExp
 
+CHANGING_METHODS = frozenset(
+    "add append clear discard extend insert pop popitem popleft remove setdefault update".split()
+)
 _READING_METHODS = frozenset("copy count format get index isdisjoint issubset items join keys union values".split())
 # Functions of the standard library that change an argument.
 _CHANGING_FUNCTIONS = frozenset(
@@ -70,6 +73,17 @@ def bound_names(statement: ast.stmt) -> tuple[set[str], set[str]]:
     return names - passing, names & passing
 
 
+def sets_names_by_text(nodes: list[ast.AST]) -> bool:
+    """As `globals().update(...)` and `globals()[name] = value` do."""
+    for node in nodes:
+        match node:
+            case ast.Attribute(ast.Call(ast.Name("globals")), "update"):
+                return True
+            case ast.Subscript(ast.Call(ast.Name("globals")), ctx=ast.Store()):
+                return True
+    return False
+
+
 def names_in(nodes: Iterable[ast.AST]) -> set[str]:
     return {node.id for node in nodes if isinstance(node, ast.Name)}
 
@@ -110,6 +124,21 @@ def touched_names(nodes: list[ast.AST]) -> set[str]:
                 if last_name(function) in _CHANGING_FUNCTIONS or last_name(function) == "map":
                     touched.update(map(root, arguments[:1]))
     return touched - {""}
+
+
+def only_calls_methods(nodes: list[ast.AST]) -> bool:
+    """Whether nothing in it is a plain change, as with `html = TEMPLATE.render()` and `print(FRAME.describe())`."""
+    for node in nodes:
+        match node:
+            case ast.Call(ast.Name(name)) if name not in _READING_FUNCTIONS:
+                return False
+            case ast.Attribute(attr=name) if name in CHANGING_METHODS or name in _CHANGING_FUNCTIONS:
+                return False
+            case ast.Subscript(ctx=ast.Store() | ast.Del()) | ast.Attribute(ctx=ast.Store() | ast.Del()):
+                return False
+            case ast.AugAssign() | ast.ClassDef():
+                return False
+    return True
 
 
 def handed_over(nodes: list[ast.AST]) -> Iterator[ast.expr]:

@@ -22,6 +22,7 @@ from typing import Any, NamedTuple
 from pinfold._errors import SandBoxError, SandBoxProtocolError
 from pinfold._policy import Policy
 from pinfold._workers.host import logs
+from pinfold._workers.host.shipping.effects import only_calls_methods
 from pinfold._workers.host.shipping.outline import Outline, Plan, Statement, sandboxed
 from pinfold._workers.host.shipping.suspects import Suspect, Suspects
 from pinfold._workers.host.worker import Worker
@@ -167,9 +168,10 @@ class ModuleCopy:
                 self._verdicts[name] = _Verdict(progress, None if is_for_init_fn else glance)
                 continue
             differences.append((name, suspects, ours[0] != theirs[0], ours != theirs))
-            for statement, is_likely in suspects:
-                if is_likely and statement.may_be_repeated and statement.index < progress:
-                    self._on_trial.update([] if statement in self._failed else [(name, statement)])
+            likely = [each.statement for each in suspects if each.is_likely and each.statement not in self._failed]
+            untried = [each for each in likely if each.may_be_repeated and each.index < progress]
+            plain = [each for each in untried if not only_calls_methods(each.nodes)]  # These may be enough.
+            self._on_trial.update((name, statement) for statement in plain or untried)
         if self._on_trial:
             self._added |= self._on_trial
             return True

@@ -119,7 +119,7 @@ class Outline:
         nodes = self._flatten(ast.parse("".join(source)))
         self.statements = [Statement(index, *found, self) for index, found in enumerate(nodes)]
         self._binders: dict[str, list[Statement]] = {}
-        self._star_imports = []
+        self._hidden_binders = []  # And other statements that bind names which their syntax does not show.
         loop_variables: dict[str, list[Statement]] = {}
         for statement in self._outside_main_block():
             self._strip_decorators(statement, statement.node, "")
@@ -128,8 +128,8 @@ class Outline:
             for names, table in ((lasting, self._binders), (passing, loop_variables)):
                 for name in names:
                     table.setdefault(name, []).append(statement)
-            if "*" in lasting:
-                self._star_imports.append(statement)
+            if "*" in lasting or effects.sets_names_by_text(statement.nodes):
+                self._hidden_binders.append(statement)
         self._binders = loop_variables | self._binders
         self.sandboxed = {qualname for statement in self.statements for qualname in statement.sandboxed}
         self.classes = {each.node.name for each in self.statements if isinstance(each.node, ast.ClassDef)}
@@ -196,7 +196,7 @@ class Outline:
             name = pending.pop()
             if name not in reached and (name in self._binders or not name.startswith("__")):
                 reached.add(name)
-                unknown = self._star_imports if name in self.namespace else []
+                unknown = self._hidden_binders if name in self.namespace else []
                 for statement in (*self._binders.get(name, unknown), *(changers or {}).get(name, ())):
                     if statement.index < end:
                         statements.add(statement)

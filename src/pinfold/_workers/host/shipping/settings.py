@@ -22,9 +22,10 @@ _SETTING = re.compile(
     r"_?((un|re)?(set|register|install)|add_|config|enable|disable|init|patch|monkey|filterw|simplefilter|use(_|$))"
     r"|.*(seed|_limit)$|tzset$|rc$|load_dotenv$|(put|unset)env$|(bind)?textdomain$"
 )
-_CHANGING_METHODS = frozenset("add append clear discard extend insert pop remove update".split())
 # What a worker takes over by itself, and settings of the application's own process that it has no use for.
-_IGNORED = re.compile(r"(logging|pinfold|atexit|signal|multiprocessing|asyncio|faulthandler|sys\.(path|std...|argv))\b")
+_IGNORED = re.compile(
+    r"(logging|pinfold|atexit|signal|multiprocessing|asyncio|faulthandler|sys\.(\w*path\w*|std...|argv|modules))\b"
+)
 
 
 class _Setting(NamedTuple):
@@ -59,13 +60,10 @@ class Watch:
         if len(self._checked) > 10_000:  # Functions may be made from strings without end.
             self._checked.clear()
         self._checked[key] = outlines, now
+        uses = functools.cache(lambda: _uses(function))
         for outline, count in zip(outlines, now, strict=True):
             for setting in _settings(outline):
-                if (
-                    setting.statement.index <= count
-                    and setting not in self._warned
-                    and self._matters(setting, function)
-                ):
+                if setting.statement.index <= count and setting not in self._warned and self._matters(setting, uses()):
                     self._warned.add(setting)
                     file, package = outline.header["__file__"], setting.path.partition(".")[0]
                     text = (
@@ -75,9 +73,8 @@ class Watch:
                     )
                     warnings.warn_explicit(text, RuntimeWarning, file, setting.line)
 
-    def _matters(self, setting: _Setting, function: object) -> bool:
+    def _matters(self, setting: _Setting, uses: _Uses) -> bool:
         package, *_, word = setting.path.split(".")
-        uses = _uses(function)
         if package not in uses.packages or setting.root in uses.variables:  # A variable is compared, or copied.
             return False
         if setting.path.startswith(("os.environ", "os.putenv", "os.unsetenv")):
@@ -117,11 +114,14 @@ def _uses(function: Any) -> _Uses:
 def _settings(outline: Outline) -> list[_Setting]:
     paths: dict[str, str] = {}  # What each imported name, or alias of one, stands for.
     found = []
+    seen: set[Statement] = set()
     for statement in outline.statements:
         nodes = list(statement.nodes)
         if not statement.leads_to_sandbox:
             called = {effects.root(node.func) for node in nodes if isinstance(node, ast.Call)}
-            functions = [each.node for each in outline.definitions_behind(called)]
+            behind = [each for each in outline.definitions_behind(called) if each not in seen]
+            seen.update(behind)
+            functions = [each.node for each in behind]
             nodes += [
                 node for function in functions if isinstance(function, effects.Function) for node in ast.walk(function)
             ]
@@ -138,7 +138,7 @@ def _settings(outline: Outline) -> list[_Setting]:
 def _looks_like_a_setting(path: str, is_discarded: bool) -> bool:
     """`old = locale.setlocale(...)` is one, but `rest = numpy.setdiff1d(...)` is not."""
     owner, _, word = path.rpartition(".")
-    if word in _CHANGING_METHODS:
+    if word in effects.CHANGING_METHODS:
         return owner not in sys.modules
     return bool(_SETTING.match(word)) and (is_discarded or path.partition(".")[0] in sys.stdlib_module_names)
 

@@ -29,6 +29,7 @@ class Suspects:
     def __init__(self, outline: Outline) -> None:
         self._outline = outline
         self._readings: dict[Statement, _Reading] = {}
+        self._definitions: dict[Statement, _Reading] = {}
 
     def of(self, name: str) -> list[Suspect]:
         names = set() if is_simple(self._outline.namespace.get(name)) else self._with_aliases(name)
@@ -60,20 +61,27 @@ class Suspects:
         nodes = statement.nodes
         touched, handed_over = effects.touched_names(nodes), self._handed_over(nodes)
         rebound = set().union(*effects.bound_names(statement.node))
-        if not statement.is_in_main_block and not statement.leads_to_sandbox:
+        if statement.may_be_repeated and not isinstance(statement.node, effects.Import):
             # Its own functions and classes: called, used as a decorator or derived from.
             bases = [part for node in nodes if isinstance(node, ast.ClassDef) for part in (*node.bases, *node.keywords)]
             used = touched | handed_over | {effects.root(node) for node in effects.decorators(nodes)}
             used |= effects.names_in(node for base in bases for node in ast.walk(base))
             for definition in self._outline.definitions_behind(used):
-                inner = list(ast.walk(definition.node))
-                changed, passed_on = effects.touched_names(inner), self._handed_over(inner)
-                rebound.update(name for node in inner if isinstance(node, ast.Global) for name in node.names)
+                changed, passed_on, declared = self._read_definition(definition)
+                rebound |= declared
                 touched |= changed & definition.uses
                 if changed - definition.uses:  # A parameter, or something that came from one.
                     touched |= handed_over | (used & set(self._outline.classes))
                 handed_over |= passed_on & definition.uses
         return _Reading({name for name in touched if not self._is_function(name)}, handed_over, rebound)
+
+    def _read_definition(self, definition: Statement) -> _Reading:
+        """What calling it may do."""
+        if definition not in self._definitions:
+            inner = list(ast.walk(definition.node))
+            declared = {name for node in inner if isinstance(node, ast.Global) for name in node.names}
+            self._definitions[definition] = _Reading(effects.touched_names(inner), self._handed_over(inner), declared)
+        return self._definitions[definition]
 
     def _is_function(self, name: str) -> bool:
         """Calling it does not change it, unless it is a closure."""
