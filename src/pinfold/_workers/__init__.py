@@ -20,12 +20,14 @@ if TYPE_CHECKING:
     from pinfold._workers.host.interpreter import AsyncInterpreter as AsyncInterpreter
     from pinfold._workers.host.interpreter import Interpreter as Interpreter
     from pinfold._workers.host.interpreter import RunResult as RunResult
+    from pinfold._workers.host.isolate import isolate as isolate
 else:
     _HOMES = {
         "AsyncInterpreter": "host.interpreter",
         "Executor": "host.executor",
         "Interpreter": "host.interpreter",
         "RunResult": "host.interpreter",
+        "isolate": "host.isolate",
         "run": "blocks",
         "sandbox": "decorator",
         "sandboxes": "blocks",

@@ -7,7 +7,7 @@ import pickle
 import sys
 from _socket import AF_UNIX, CMSG_SPACE, SOCK_STREAM, socket
 from _thread import RLock
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from pinfold._errors import SandBoxProtocolError
@@ -26,15 +26,23 @@ Pickled = Sequence[memoryview]
 class _Unpickler(pickle.Unpickler):
     """The guards would allow `pickle.loads` here, but only after a look at the stack that costs as much as a call."""
 
+    stand_ins: Mapping[str, object] = {}
+
     def find_class(self, module: str, name: str) -> object:
         if module.startswith(_WIRE) and module in sys.modules:
-            return unpacking if name == protocol.Unpacking.__name__ else getattr(sys.modules[module], name)
+            if name == protocol.Unpacking.__name__:
+                return unpacking
+            return self.stand_ins.get(name) or getattr(sys.modules[module], name)
         __import__(module)
         return functools.reduce(getattr, name.split("."), sys.modules[module])
 
 
-def unpickle(pickled: Pickled) -> Any:
-    return _Unpickler(io.BytesIO(pickled[0]), buffers=pickled[1:]).load()
+def unpickle(pickled: Pickled, stand_ins: Mapping[str, object] | None = None) -> Any:
+    """`stand_ins` are called in place of the protocol's types of those names."""
+    unpickler = _Unpickler(io.BytesIO(pickled[0]), buffers=pickled[1:])
+    if stand_ins:
+        unpickler.stand_ins = stand_ins
+    return unpickler.load()
 
 
 def _load_head(head: memoryview) -> Any:

@@ -51,11 +51,11 @@ class Worker:
         """Returns when the application has closed the channel, or a handler has set `is_finished`."""
         try:
             while not self.is_finished:
-                self._answer(handlers, *self.link.receive())
+                self.answer(handlers, *self.link.receive())
         except (EOFError, ConnectionError):
             pass
 
-    def _answer(self, handlers: Mapping[type, Handler], request: object, pickled: Pickled) -> None:
+    def answer(self, handlers: Mapping[type, Handler], request: object, pickled: Pickled) -> None:
         if type(request) is protocol.Cancel:  # It crossed the answer.
             return
         try:

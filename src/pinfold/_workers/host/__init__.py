@@ -3,6 +3,7 @@
 functions/, scopes         `@sandbox` and `sandboxes`
 executor, isolated         `Executor` and `eval-isolation=process`
 interpreter/               `Interpreter`
+isolate/                   `isolate`
 shipping/                  what goes in
 worker_sandbox, worker     the processes, and one exchange with a worker
 channel, deadlines         reading and waiting

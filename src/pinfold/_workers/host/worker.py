@@ -5,7 +5,7 @@ import contextlib
 import math
 import socket
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 from pinfold._errors import SandBoxError, SandBoxProtocolError
@@ -15,7 +15,7 @@ from pinfold._workers.host.channel import Closed, Message
 from pinfold._workers.host.deadlines import Expired, deadline, is_cancelled, uncancelled
 from pinfold._workers.host.limits import limit_error, timeout_error
 from pinfold._workers.host.worker_sandbox import ForkServer, WorkerSandbox
-from pinfold._workers.wire.framing import frame_request
+from pinfold._workers.wire.framing import Parts, frame_request
 from pinfold._workers.wire.protocol import Answer, Cancel
 
 _FINAL = frozenset({Answer.RESULT, Answer.ERROR, Answer.YIELD})
@@ -43,10 +43,12 @@ class Worker:
         seconds: float | None,
         descriptors: Sequence[int] = (),
         grace: float = 0,
+        on_callback: Callable[[Message], Parts] | None = None,
     ) -> Message:
         """Wait for the final answer to a request, passing on output and log records. Any fault ends the worker.
 
         If the waiting task is cancelled, the worker is told, and has `grace` seconds left in which to answer.
+        `on_callback` makes the reply to each of the worker's callbacks.
         """
         until = deadline(seconds)
         try:
@@ -61,6 +63,9 @@ class Worker:
                     until = min(until, deadline(grace))
                     self.channel.send(frame_request(Cancel()), until)
                     message = self.receive(until)
+            while on_callback and message.kind == Answer.CALLBACK:
+                self.channel.send(on_callback(message), until)
+                message = self.receive(until)
             if message.kind not in _FINAL:
                 raise SandBoxProtocolError("the sandbox sent a message of an unknown kind")
             return message

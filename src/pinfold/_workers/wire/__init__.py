@@ -1,6 +1,6 @@
 """What the application and the sandbox both need. Nothing here does I/O.
 
-protocol, interpreter                   the messages, and the order in which they may come
+protocol, interpreter, isolate          the messages, and the order in which they may come
 framing                                 where a message begins and ends
 format, encode, decode, tables          values as data, never as code
 kinds, arrays, dataframes               the types that can cross

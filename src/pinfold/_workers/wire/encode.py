@@ -4,7 +4,7 @@ import enum
 import struct
 import sys
 from collections.abc import Callable, Collection
-from typing import Any
+from typing import Any, Self
 
 from pinfold._workers.wire import format
 from pinfold._workers.wire.format import Unsendable
@@ -26,13 +26,20 @@ _CONSTANTS: dict[object, bytes] = {None: b"\xc0", False: b"\xc2", True: b"\xc3"}
 
 def encode(kind: int, value: object, *, records: bool = False) -> Parts:
     """The pieces to write, in order. `records` admits the classes that only an annotation can rebuild."""
-    try:
-        return _Encoder(records, _ATOMS).message(kind, value)
-    except (OverflowError, UnicodeEncodeError):  # MessagePack lacks big integers and lone surrogates. They are rare.
-        return _Encoder(records, _ATOMS - {int, str}).message(kind, value)
+    return Encoder.encode(kind, value, records=records)[0]
 
 
-class _Encoder:
+class Encoder:
+    @classmethod
+    def encode(cls, kind: int, value: object, *, records: bool) -> tuple[Parts, Self]:
+        try:
+            return (encoder := cls(records, _ATOMS)).message(kind, value), encoder
+        except (
+            OverflowError,
+            UnicodeEncodeError,
+        ):  # MessagePack lacks big integers and lone surrogates. They are rare.
+            return (encoder := cls(records, _ATOMS - {int, str})).message(kind, value), encoder
+
     def __init__(self, records: bool, atom_types: frozenset[type]) -> None:
         self.records = records
         self.atom_types = atom_types
@@ -96,7 +103,7 @@ class _Encoder:
                 self.add(item, depth + 1)
 
     def add_array(self, value: Any, depth: int) -> bool:
-        if _name(type(value)) not in ("numpy.ndarray", "numpy.memmap", "numpy.matrix"):
+        if type_name(type(value)) not in ("numpy.ndarray", "numpy.memmap", "numpy.matrix"):
             return False
         from pinfold._workers.wire import arrays
 
@@ -133,10 +140,12 @@ class _Encoder:
         for cls in type(value).__mro__:
             if cls in _PLAIN and (cls is memoryview or cls is not type(value)):
                 return self.add(_PLAIN[cls](value), depth)
-            if kind := find_kind(_name(cls)):
+            if kind := find_kind(type_name(cls)):
                 records = self.records
-                self.records &= _name(cls).startswith("collections.")  # No annotation looks into an array or a frame.
-                self.sequence(format.VALUE, (_name(cls), *kind.split(value)), depth)
+                self.records &= type_name(cls).startswith(
+                    "collections."
+                )  # No annotation looks into an array or a frame.
+                self.sequence(format.VALUE, (type_name(cls), *kind.split(value)), depth)
                 self.records = records
                 return None
         raise Unsendable(
@@ -166,7 +175,7 @@ def _pack(steps: list[int], atoms: list[Any]) -> bytes:
     return b"".join(pieces)
 
 
-def _name(cls: type) -> str:
+def type_name(cls: type) -> str:
     return f"{cls.__module__.partition('.')[0]}.{cls.__name__}"
 
 

@@ -45,10 +45,13 @@ def slots_of(cls: type) -> list[str]:
     return [name for base, names in _SLOTS.items() if issubclass(cls, base) for name in names]
 
 
-def rebuild(description: object) -> Exception:
-    """The exception to raise in the caller, or a SandBoxProtocolError if the description makes no sense."""
+def rebuild(description: object, stand_ins: dict[tuple[str, str], type] | None = None) -> Exception:
+    """The exception to raise in the caller, or a SandBoxProtocolError if the description makes no sense.
+
+    `stand_ins` are classes that the caller has made for the sandbox's, by module and name.
+    """
     try:
-        return _rebuild(description, _loaded_classes(), iter(range(_MAX_MEMBERS)).__next__)
+        return _rebuild(description, loaded_classes() | (stand_ins or {}), iter(range(_MAX_MEMBERS)).__next__)
     except Exception:
         return SandBoxProtocolError("the sandbox sent an invalid description of an exception")
 
@@ -83,6 +86,10 @@ def _nearest(lineage: Any, classes: dict[tuple[str, str], type], description: De
             continue
         cls = restore_either(cls, lineage)
         with contextlib.suppress(TypeError):  # Classes of native extensions may refuse both ways.
+            if key == lineage[0] and "_stands_in" in vars(cls):
+                error = instantiate(cls, description, members)
+                vars(error)["_description"] = description
+                return error
             if key == lineage[0] and (members or description.get("is_whole")):
                 if _can_print(error := instantiate(cls, description, members)):
                     return error
@@ -184,7 +191,7 @@ def rebuild_denials(described: object) -> list[Denial]:
     return [Denial(*data) for data in _list(described)]
 
 
-def _loaded_classes() -> dict[tuple[str, str], type]:
+def loaded_classes() -> dict[tuple[str, str], type]:
     """Found by descent: looking a name up in a module could import something."""
     classes: list[Any] = [Exception]
     seen = set(classes)

@@ -33,6 +33,7 @@ _ENVIRON = type(os.environ)
 
 Pickled = Sequence[bytes | memoryview]
 Reduction = tuple[Any, ...]
+Substitute = Callable[[object], tuple[Any, ...] | None]  # Gives a value of the protocol to send instead, or None.
 
 
 class Needs(dict[Outline, frozenset[str]]):
@@ -49,7 +50,7 @@ class Shipper:
         self.by_value = by_value
         self._imported = {*preloaded, *(rule.value for rule in policy.rules_for("python-import"))} - {"__main__"}
 
-    def pack(self, value: object, needs: Needs | None = None) -> Pickled:
+    def pack(self, value: object, needs: Needs | None = None, *, substitute: Substitute | None = None) -> Pickled:
         """Adds to `needs`, which stays empty for a shipper by value."""
         file = io.BytesIO()
         buffers: list[memoryview] = []
@@ -61,7 +62,7 @@ class Shipper:
             return False
 
         try:
-            _Pickler(self, file, is_in_band, Needs() if needs is None else needs).dump(value)
+            _Pickler(self, file, is_in_band, Needs() if needs is None else needs, substitute).dump(value)
         except (TypeError, ValueError, pickle.PicklingError, RecursionError) as error:
             raise SandBoxProtocolError(f"a value cannot be sent into the sandbox: {error}") from error
         return [file.getvalue(), *buffers]
@@ -134,14 +135,22 @@ _guest = functools.cache(_GuestFunction)  # One of each, so that a pickle names 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def __init__(
-        self, shipper: Shipper, file: io.BytesIO, is_in_band: Callable[[pickle.PickleBuffer], bool], needs: Needs
+        self,
+        shipper: Shipper,
+        file: io.BytesIO,
+        is_in_band: Callable[[pickle.PickleBuffer], bool],
+        needs: Needs,
+        substitute: Substitute | None,
     ) -> None:
         super().__init__(file, 5, is_in_band)
         self._shipper = shipper
         self._needs = needs
+        self._substitute = substitute
         self._shared: dict[int, object] = {}  # What stands for each namespace and cell, so that they stay shared.
 
     def reducer_override(self, obj: Any) -> Any:
+        if self._substitute and (instead := self._substitute(obj)) is not None:
+            return type(instead), tuple(instead)
         if not isinstance(obj, (type, types.FunctionType, _CACHED_FUNCTION)):
             return (_guest("own_environment"), (obj is not os.environ,)) if type(obj) is _ENVIRON else NotImplemented
         entry = vars(obj).get("__sandbox__")

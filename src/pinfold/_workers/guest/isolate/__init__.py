@@ -1,0 +1,1 @@
+"""The half of `isolate` that is in the sandbox, with the package."""

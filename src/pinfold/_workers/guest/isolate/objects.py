@@ -1,0 +1,107 @@
+"""Keeps the objects that the application has handles on, and sends references in their place."""
+
+import contextlib
+import functools
+import inspect
+import types
+from typing import Any
+
+from pinfold._errors import SandBoxProtocolError
+from pinfold._workers.wire import format
+from pinfold._workers.wire.encode import Encoder, type_name
+from pinfold._workers.wire.framing import Parts
+from pinfold._workers.wire.isolate import EXCEPTION_CLASS, OBJECT, SPECIAL_METHODS
+from pinfold._workers.wire.kinds import find_kind
+
+# An instance of a subclass of these crosses both ways at once: as the plain value, with a handle for the rest.
+_PLAIN: dict[type, Any] = {str: str.__str__, int: int.__index__, float: float.__float__, bytes: bytes, tuple: tuple}
+_WITH_KINDS = ("numpy", "pandas", "pathlib")  # Their classes cross by value even if only a base is listed.
+
+
+class ByReference:
+    """Marks a value that must not be copied."""
+
+    def __init__(self, value: object) -> None:
+        self.value = value
+
+
+class Objects:
+    def __init__(self) -> None:
+        self._held: dict[int, list[Any]] = {}  # By id: the object, and how many references to it are outside.
+
+    def get(self, number: int) -> object:
+        return self._held[number][0]
+
+    def release(self, released: list[tuple[int, int]]) -> None:
+        for number, count in released:
+            self._held[number][1] -= count
+            if not self._held[number][1]:
+                del self._held[number]
+
+    def encode(self, kind: int, value: object) -> Parts:
+        parts, encoder = _Encoder.encode(kind, value, records=True)
+        for found in encoder.referred:
+            self._held.setdefault(id(found), [found, 0])[1] += 1
+        return parts
+
+    def encode_first(self, kind: int, value: object, *rest: object) -> Parts:
+        """A tuple. If its first member cannot be copied, as a list that contains itself cannot, that gets a handle."""
+        try:
+            return self.encode(kind, (value, *rest))
+        except format.Unsendable as error:
+            if not isinstance(value, str | bytes):
+                with contextlib.suppress(format.Unsendable):
+                    return self.encode(kind, (ByReference(value), *rest))
+            raise SandBoxProtocolError(str(error)) from None
+
+
+class _Encoder(Encoder):
+    def __init__(self, records: bool, atom_types: frozenset[type]) -> None:
+        super().__init__(records, atom_types)
+        self.referred: list[object] = []
+
+    def add_record(self, value: Any, depth: int) -> bool:
+        kind: Any = type(value)
+        if not self.records or _is_data(kind):
+            return False
+        value = value.value if type(value) is ByReference else value
+        if isinstance(value, type) and issubclass(value, Exception):
+            self.sequence(format.RECORD, (EXCEPTION_CLASS, False, _ancestry(value)), depth)
+            return True
+        cls: Any = type(value)
+        plain = next((convert(value) for base, convert in _PLAIN.items() if issubclass(cls, base)), None)
+        is_lasting = isinstance(value, type | types.ModuleType) or inspect.isroutine(value)
+        content = id(value), cls.__name__, _methods(cls), _hash(value), plain, is_lasting
+        self.referred.append(value)
+        self.sequence(format.RECORD, (OBJECT, False, content), depth)
+        return True
+
+
+@functools.lru_cache(1024)
+def _is_data(cls: type) -> bool:
+    if cls is memoryview or find_kind(type_name(cls)):
+        return True
+    is_family = str(cls.__module__).partition(".")[0] in _WITH_KINDS
+    return is_family and any(find_kind(type_name(base)) for base in cls.__mro__)
+
+
+@functools.lru_cache(1024)
+def _methods(cls: type) -> int:
+    own = {name: method for base in reversed(cls.__mro__[:-1]) for name, method in vars(base).items()}
+    own.setdefault("__array__", own.get("__array_interface__"))
+    return sum(1 << bit for bit, name in enumerate(SPECIAL_METHODS) if own.get(name) is not None)
+
+
+def _hash(value: object) -> int | None:
+    try:
+        return hash(value)
+    except Exception:
+        return None
+
+
+def _ancestry(cls: type) -> tuple[str, str, list[Any]]:
+    return (
+        str(cls.__module__),
+        cls.__qualname__,
+        [_ancestry(base) for base in cls.__bases__ if issubclass(base, Exception)],
+    )

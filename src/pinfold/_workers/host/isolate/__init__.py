@@ -1,0 +1,11 @@
+"""The application's half of `isolate`. `wire/isolate.py` says how it works.
+
+package       the sandbox of one package, and one exchange with it
+handles       what stands for the package's objects
+exceptions    what stands for its exception classes
+lending       the application's callbacks, files and buffers, for one call
+"""
+
+from pinfold._workers.host.isolate.package import isolate
+
+__all__ = ["isolate"]

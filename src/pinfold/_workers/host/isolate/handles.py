@@ -1,0 +1,170 @@
+"""What stands for an object of an isolated package. Each use of it is a request to the package's worker."""
+
+import collections
+import functools
+from collections.abc import Callable
+from typing import Any, NoReturn, Protocol
+
+from pinfold._errors import SandBoxError
+from pinfold._workers.wire.error_description import outline
+from pinfold._workers.wire.isolate import SPECIAL_METHODS, PathOf
+
+# Other such names mean something to Python or to native code. numpy takes `__array_interface__` for an address.
+_HARMLESS = frozenset(f"__{name}__" for name in "all author doc file members name qualname version".split())
+_PLAIN_TYPES = (str, int, float, bytes, tuple)
+
+
+class Package(Protocol):
+    name: str
+
+    def operate(self, method: str, target: object, args: tuple[object, ...], kwargs: dict[str, object]) -> Any: ...
+
+
+class Reference:
+    """Shared by all the handles on one object. The worker frees the object when this is dropped."""
+
+    def __init__(self, package: Package, number: int, released: collections.deque[tuple[int, int]] | None) -> None:
+        self.package = package
+        self.number = number
+        self.released = released  # Each worker has its own, so it also tells whose object this is.
+        self.count = 0
+        self.hash: int | None = None
+        self.is_lasting = False  # A module, a class or a function.
+        self.is_module = False
+        self.path: PathOf | None = None  # How a new worker finds a lasting object.
+        self.members: dict[str, object] = {}  # A module's lasting attributes.
+
+    def __del__(self) -> None:
+        if self.released is not None:
+            self.released.append((self.number, self.count))
+
+
+def reference_of(value: object) -> Reference | None:
+    return vars(value)["_pinfold_reference"] if isinstance(value, _Attributes) else None
+
+
+def _operate(handle: Any, method: str, *args: object) -> Any:
+    return handle._pinfold_reference.package.operate(method, handle, args, {})
+
+
+class _Attributes:
+    """Its own names must not hide the object's."""
+
+    _pinfold_reference: Reference
+
+    def __getattr__(self, name: str) -> Any:
+        reference = self._pinfold_reference
+        if name in reference.members:
+            return reference.members[name]
+        if name.startswith("__") and name.endswith("__") and name not in _HARMLESS:
+            raise AttributeError(f"{name} of an object of the isolated package '{reference.package.name}' is not shown")
+        value = _operate(self, "__getattr__", name)
+        if reference.path and (found := reference_of(value)) and found.is_lasting:
+            found.path = found.path or PathOf(reference.path.module, (*reference.path.attributes, name))
+            if reference.is_module:
+                reference.members[name] = value
+        return value
+
+
+class Handle(_Attributes):
+    def __setattr__(self, name: str, value: object) -> None:
+        self._pinfold_reference.members.pop(name, None)
+        _operate(self, "__setattr__", name, value)
+
+    def __delattr__(self, name: str) -> None:
+        self._pinfold_reference.members.pop(name, None)
+        _operate(self, "__delattr__", name)
+
+    def __dir__(self) -> list[str]:
+        return [name for name in _operate(self, "__dir__") if type(name) is str]
+
+    def __repr__(self) -> str:
+        try:
+            return str.__str__(_operate(self, "__repr__"))
+        except SandBoxError:
+            return f"<{type(self).__name__} of the isolated package '{self._pinfold_reference.package.name}', gone>"
+
+    def __hash__(self) -> int:
+        if self._pinfold_reference.hash is None:
+            raise TypeError(f"unhashable type: '{type(self).__name__}'")
+        return self._pinfold_reference.hash
+
+    def __copy__(self) -> Any:
+        return _operate(self, "__copy__")
+
+    def __deepcopy__(self, memo: object) -> Any:
+        return _operate(self, "__deepcopy__")
+
+    def __reduce_ex__(self, protocol: object) -> NoReturn:
+        name = self._pinfold_reference.package.name
+        raise TypeError(
+            f"a {type(self).__name__} of the isolated package '{name}' cannot be pickled: take data from it"
+        )
+
+    def __mro_entries__(self, bases: object) -> NoReturn:
+        name = self._pinfold_reference.package.name
+        raise TypeError(
+            f"cannot subclass a class of the isolated package '{name}', as the class exists only in its sandbox: "
+            "put the subclass in a module of your own, and isolate that"
+        )
+
+
+def make_handle(reference: Reference, type_name: str, methods: int, plain: Any) -> object:
+    """With a `plain` value, such as the text of a subclass of `str`, the handle is that value too."""
+    handle: Any
+    if type(plain) in _PLAIN_TYPES:
+        handle = _value_class(type_name, plain.__class__)(plain)
+    else:
+        handle = _handle_class(type_name, methods)()
+    vars(handle)["_pinfold_reference"] = reference
+    return handle
+
+
+@functools.lru_cache(1024)
+def _value_class(name: str, base: Any) -> type:
+    def as_plain(self: object, protocol: object) -> object:
+        return base, (base.__getnewargs__(self)[0],)
+
+    return type(name, (_Attributes, base), {"__reduce_ex__": as_plain, "__module__": "pinfold"})
+
+
+@functools.lru_cache(1024)
+def _handle_class(name: str, methods: int) -> type:
+    names = [method for bit, method in enumerate(SPECIAL_METHODS) if methods >> bit & 1]
+    namespace: dict[str, object] = {method: _SPECIAL.get(method) or _forward(method) for method in names}
+    namespace["__doc__"] = property(lambda self: _operate(self, "__getattr__", "__doc__"))
+    return type(name, (Handle,), namespace | {"__hash__": Handle.__hash__, "__module__": "pinfold"})
+
+
+def _forward(method: str) -> Callable[..., object]:
+    def forward(self: Handle, /, *args: object, **kwargs: object) -> object:
+        return self._pinfold_reference.package.operate(method, self, args, kwargs)
+
+    return forward
+
+
+def _check(method: str) -> Callable[[Handle, object], bool]:
+    def check(self: Handle, other: object) -> bool:
+        """`isinstance` is asked of all kinds of object, which the package must not get to see."""
+        theirs = reference_of(other)
+        return bool(theirs and theirs.package is self._pinfold_reference.package and _operate(self, method, other))
+
+    return check
+
+
+def _exit(self: Handle, kind: object, error: BaseException | None, traceback: object) -> object:
+    """The package learns the class and the message. It cannot hide Ctrl-C."""
+    is_handled = _operate(self, "__exit__", error and outline(error))
+    return isinstance(error, Exception) and is_handled
+
+
+def _array(self: Handle, dtype: object = None, copy: object = None) -> object:
+    return _operate(self, "__array__")
+
+
+_SPECIAL: dict[str, Callable[..., object]] = {
+    "__array__": _array,
+    "__exit__": _exit,
+    "__instancecheck__": _check("__instancecheck__"),
+    "__subclasscheck__": _check("__subclasscheck__"),
+}
