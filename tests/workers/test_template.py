@@ -169,6 +169,17 @@ def test_the_template_cleans_up_after_a_killed_supervisor(rules):
     assert not os.path.exists(directory)
 
 
+def test_orphans_are_reaped_and_free_their_places(rules):
+    source = """
+import os, time
+for _ in range(20):
+    os.waitpid(os.fork() or (os.fork(), os._exit(0)), 0)
+    time.sleep(0.02)
+"reaped"
+"""
+    assert value(rules + "limit-processes=12", source) == "reaped"
+
+
 def test_a_template_dies_with_the_application(project):
     process = application(
         project,

@@ -1,6 +1,6 @@
 """The resident process behind a `Template`. It stands where the launcher does under `pinfold run`.
 
-    application ── template ─┬─ supervisor ── [process 1] ── the program
+    application ── template ─┬─ supervisor ── the program
                              └─ supervisor ── ...
 
 It is a fresh interpreter that has imported Pinfold and the preloaded packages, and nothing else ever enters it. A
@@ -38,7 +38,9 @@ if TYPE_CHECKING:
 # What most supervisors load late. Here it is loaded once, and shared.
 _FOR_SUPERVISORS = """filter linux.seccomp linux.notify linux.namespaces supervisor.dispatch supervisor.judge
     supervisor.files.opening supervisor.files.directory_ops supervisor.files.metadata supervisor.processes
-    supervisor.limits.enforcement supervisor.network.socket_calls target""".split()
+    supervisor.limits.enforcement supervisor.network.socket_calls target providers.outer_filter""".split()
+_FILLING, _BYTES_OVERHEAD = 100_000, sys.getsizeof(b"")
+_filling: list[object] = []
 
 
 def serve(descriptor: int, application: int, guest: str, preload: list[str]) -> "NoReturn":
@@ -50,7 +52,8 @@ def serve(descriptor: int, application: int, guest: str, preload: list[str]) -> 
     try:
         for name in _FOR_SUPERVISORS:
             __import__(f"pinfold._os.{name}")
-        __import__(guest)
+        for name in ("pinfold._facts.local_modules", "pinfold._policy.language.call_table", "grp", "pwd", guest):
+            __import__(name)
         _import_installed(preload)
     except BaseException as error:
         reason = str(error) if isinstance(error, SandBoxError) else f"{type(error).__name__}: {error}"
@@ -58,6 +61,7 @@ def serve(descriptor: int, application: int, guest: str, preload: list[str]) -> 
         os._exit(1)
     sys.modules[guest].before_forks(whole_path)
     gc.collect()
+    _fill_holes()
     gc.freeze()  # A collection in a fork would otherwise copy every page.
     process_tree.adopt_orphans()
     requests.send(control.TEMPLATE_READY)
@@ -98,6 +102,12 @@ def _import_installed(modules: list[str]) -> None:
             f"the imports left {', '.join(left)} open, which forks cannot have to themselves; import that package with "
             "Interpreter(preload=...) instead"
         )
+
+
+def _fill_holes() -> None:
+    """Imports leave free blocks all over the heap. A fork that used them would copy a page for each new object."""
+    for size in range(512, 40, -16):
+        _filling.append([bytes(size - _BYTES_OVERHEAD) for _ in range(_FILLING // size)])
 
 
 def _shared_by_forks() -> set[str]:

@@ -84,6 +84,8 @@ class Unshare(Provider):
                 os.chdir(plan.host.working_directory)
             except BaseException as error:
                 last_steps.give_up(channel, last_steps.NO_NAMESPACES, str(error))
+            if recipe.forked_program:  # A fork server reaps, so it can be process 1 itself. That saves a process.
+                last_steps.become_program(recipe, channel)
             last_steps.be_first_process(recipe, channel)
         return pid
 

@@ -121,7 +121,7 @@ def _start_confined(
     pid = admit_first_exec(listener)
     if not pid:
         raise SandBoxError(_DIED)
-    tree = ConfinedTree(pid, provider.parent_of_program(child))
+    tree = ConfinedTree(pid, os.getpid() if pid == child else provider.parent_of_program(child))
     return Started(child, channel, session.rules, tree, plan, listener)
 
 

@@ -12,9 +12,10 @@ from pinfold._os.python_command import BOOT_DIRECTORY
 from pinfold._workers.guest import main
 
 # What nearly every sandbox loads. Here it is loaded once, and shared.
-_SHARED = """pinfold._python.traps pinfold._python.files.guard pinfold._python.denials pinfold._workers.guest.calls
-    pinfold._workers.wire.kinds pinfold._workers.guest.interpreter.service msgspec traceback""".split()
-for _name in _SHARED:
+_OWN = """_python.traps _python.accounts _python.calls.guard _python.denials _python.files.guard _python.network.guard
+    _python.imports.statements _python.imports.refusals _python.network.socket_module _workers.guest.calls
+    _workers.guest.interpreter.service _workers.wire.kinds""".split()
+for _name in (*(f"pinfold.{name}" for name in _OWN), "msgspec", "traceback"):
     __import__(_name)
 
 _boot: dict[str, Any] = {"__name__": "boot", "__file__": BOOT_DIRECTORY + "/sitecustomize.py"}
