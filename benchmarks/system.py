@@ -12,9 +12,10 @@ from pathlib import Path
 from statistics import median
 
 from benchmarks.table import Row, show
-from benchmarks.timing import ENVIRONMENT, best_times, confined, printed_time, sample
+from benchmarks.timing import ENVIRONMENT, PINFOLD, best_times, confined, printed_time, sample
 
 PROVIDERS = ("landlock", "unshare")
+STARTED = ("auto", *PROVIDERS)
 SYSTEM_FOLDERS = [
     path for path in ("/usr", "/lib", "/lib64", "/etc", sys.prefix, sys.base_prefix) if Path(path).exists()
 ]
@@ -68,7 +69,7 @@ def _peers(folder: Path) -> dict[str, list[str]]:
 
 
 def start_up(folder: Path) -> list[Row]:
-    commands = {"python": [sys.executable], **{name: confined(f"os-sandbox={name}") for name in PROVIDERS}}
+    commands = {"python": [sys.executable], **{name: confined(f"os-sandbox={name}") for name in STARTED}}
     times = sample({name: [*command, "empty.py"] for name, command in commands.items()}, folder, 60)
     ratios = {name: min(seconds) / min(times["python"]) for name, seconds in times.items()}
     medians = {name: median(seconds) / median(times["python"]) for name, seconds in times.items()}
@@ -76,8 +77,11 @@ def start_up(folder: Path) -> list[Row]:
     for name, command in _peers(folder).items():
         pair = best_times({"python": [sys.executable, "empty.py"], name: [*command, "empty.py"]}, folder, 7)
         peers[name] = pair[name] / pair["python"]
-    return [Row(f"Start of an empty script, {name}", {"pinfold": ratios[name], **peers}, 4) for name in PROVIDERS] + [
-        Row(f"Start of an empty script, {name}, by medians", {"pinfold": medians[name]}) for name in PROVIDERS
+    pair = best_times({"run": [*confined(), "empty.py"], "exec": [PINFOLD, "exec", "true"]}, folder, 40)
+    return [
+        *(Row(f"Start of an empty script, {name}", {"pinfold": ratios[name], **peers}, 4.6) for name in STARTED),
+        *(Row(f"Start of an empty script, {name}, by medians", {"pinfold": medians[name]}) for name in STARTED),
+        Row("`pinfold exec true`, over `pinfold run` of an empty script", {"pinfold": pair["exec"] / pair["run"]}, 1),
     ]
 
 
