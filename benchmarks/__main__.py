@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from benchmarks import calls, evaluate, guards, interpreter, learning, sandboxes, system
+from benchmarks import calls, evaluate, gateway, guards, interpreter, learning, sandboxes, system
 from benchmarks.table import Row, show
 
 
@@ -34,7 +34,9 @@ parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc_
 parser.add_argument("--chart", type=Path, help="also draw the table into this SVG file")
 chart = parser.parse_args().chart
 measured = [
-    row for topic in (system, guards, evaluate, calls, interpreter, sandboxes, learning) for row in topic.measure()
+    row
+    for topic in (system, guards, gateway, evaluate, calls, interpreter, sandboxes, learning)
+    for row in topic.measure()
 ]
 show(measured)
 if chart:
