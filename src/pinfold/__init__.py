@@ -31,6 +31,7 @@ if TYPE_CHECKING:
     from pinfold._workers import Executor as Executor
     from pinfold._workers import Interpreter as Interpreter
     from pinfold._workers import RunResult as RunResult
+    from pinfold._workers import isolate as isolate
     from pinfold._workers import run as run
     from pinfold._workers import sandbox as sandbox
     from pinfold._workers import sandboxes as sandboxes
@@ -62,6 +63,7 @@ _HOMES = {
     "Template": "_os.launcher.template",
     "guarded_eval": "_evaluation",
     "is_in_sandbox": "_session",
+    "isolate": "_workers",
     "run": "_workers",
     "sandbox": "_workers",
     "sandbox_denials": "_errors",
