@@ -242,3 +242,10 @@ def test_a_suggestion_names_a_path_that_lasts(operation, suggestion):
 def test_a_directory_is_suggested_where_learn_would_fold_its_files(rules, names, is_folded):
     placed = rules_of(rules.replace(" ", "\n"))
     assert bool(foldable_directories(placed.files, lambda _: names.split())) == is_folded
+
+
+def test_no_directory_is_suggested_above_the_rule_that_refuses():
+    rules = rules_of("expose-ro=/p/repo/.git")
+    rules.files.foldable = [("expose-rw", "/p/repo")]
+    answers = [rules.settle(files.Open(f"/p/repo/{name}", creates=True), fetch_file_fact) for name in ("a", ".git/a")]
+    assert [answer.denial.suggestion for answer in answers] == ["expose-rw=./repo", "expose-rw=./repo/.git/a"]

@@ -64,7 +64,6 @@ def test_each_workload_is_reached_from_an_empty_policy(tmp_path, provider):
             empty_output()
             assert result.output == project.python(script.name).output
             runs[script.stem] = len(steps) + 1
-            print(script.stem, steps)
     assert len(runs) == 10 and statistics.median(runs.values()) <= 6, runs
 
 
@@ -93,6 +92,17 @@ def test_a_directory_that_learn_would_not_write_is_not_suggested(project, sugges
     for action in ("tempfile.mkstemp(dir=home)", "tempfile.TemporaryFile(dir=home)", "os.listdir(home)"):
         errors = project.run(f"import os, tempfile\nhome = os.environ['HOME']\n{action}", policy).stderr
         assert "too wide" in errors and "to allow it" not in errors
+
+
+def test_many_output_files_take_few_runs(project, suggested):
+    (project / "out").mkdir()
+    code = """
+        import os
+        os.makedirs("site/css", exist_ok=True), open("site/index.html", "w")
+        for number in range(20):
+            open(f"out/{number}.csv", "w")
+    """
+    assert suggested(code) == [["expose-rw=./site"], ["expose-rw=./out/0.csv"], ["expose-rw=./out"]]
 
 
 def test_a_cache_among_the_bytecode_gets_its_directory(suggested):

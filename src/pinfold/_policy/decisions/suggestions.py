@@ -107,9 +107,11 @@ def with_lasting_rule(
     repository, store, _ = path.partition("/.git/objects/")  # Every name in it is a hash.
     if store:
         return _suggesting(denial, f"{key}={files.portable(repository + '/.git/objects')}")
-    for above in lineage(directory):
-        if (key, above) in files.foldable:
+    for above in lineage(path):
+        if above != path and (key, above) in files.foldable:
             return _suggesting(denial, f"{key}={files.portable(above)}")
+        if above in files.exposed:  # This read-only rule would outweigh one for a directory above it.
+            break
     needs_directory = is_nameless or (is_new and is_temporary(name, is_exclusive))
     prefers_directory = (
         is_new and directory != files.directory and (is_dated(name) or directory.endswith("/__pycache__"))
