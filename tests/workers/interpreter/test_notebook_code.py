@@ -8,7 +8,7 @@ import threading
 import PIL.Image
 import pytest
 
-from pinfold import AsyncInterpreter, Interpreter, Policy, RuleApiPermissionError, RuleModuleNotFoundError
+from pinfold import AsyncInterpreter, Interpreter, Policy, RuleApiPermissionError, RuleModuleNotFoundError, Template
 
 pytestmark = pytest.mark.kernel
 
@@ -201,3 +201,11 @@ def test_without_ipython_a_magic_says_what_to_do(py):
     text = py.run("x = 1\n!ls").text
     assert "line 2" in text and "Write plain Python" in text and "pinfold[notebook]" in text
     assert py.run("display(1)").outputs == [{"text/plain": "1"}]
+
+
+def test_figures_work_where_a_template_has_imported_pyplot(tmp_path):
+    template = Template(preload=["matplotlib.pyplot"])
+    with Interpreter(Policy.parse("preset=agent"), template=template, workspace=tmp_path) as py:
+        result = py.run("import matplotlib.pyplot as plt\nplt.plot([1, 2])\nplt.show()\nplt.savefig('a.png')")
+        assert (result.error, result.stderr, result.denials) == (None, "", [])
+        assert result.images == [py.files.read("a.png")]

@@ -84,7 +84,7 @@ def _check(name: str, allowed: list[str], prefix: str, *texts: str) -> None:
     if name not in allowed:
         others = ", ".join(prefix + each for each in allowed if each.islower())
         raise UsageError(f"{prefix}{name} is not available here. Write plain Python, or use one of: {others}")
-    literals = sys._getframe(2).f_code.co_consts
+    literals = ("", *sys._getframe(2).f_code.co_consts)  # From Python 3.15, the empty string is not listed.
     if name in _RUN_TEXT and not all(text in literals for text in texts):
         raise UsageError(f"{prefix}{name} takes only code that is written out in the run")
 
