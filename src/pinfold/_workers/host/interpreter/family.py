@@ -15,9 +15,9 @@ from pinfold._facts.file_grants import file_rules
 from pinfold._os.launcher.template import Template
 from pinfold._policy import Policy, Rule
 from pinfold._policy.decisions.files import FileRules
-from pinfold._python.callers import is_installed
 from pinfold._workers.host.interpreter.workspace import copies, directory
 from pinfold._workers.host.interpreter.workspace.directory import Workspace
+from pinfold._workers.host.shipping.outline import is_installed
 from pinfold._workers.host.worker import Worker
 from pinfold._workers.host.worker_sandbox import ForkServer, ForkServerLost, WorkerSandbox
 
@@ -50,7 +50,7 @@ class Family:
             if self._sandbox:
                 with contextlib.suppress(ForkServerLost):
                     return Worker(self._sandbox)
-            path = [entry for entry in sys.path if is_installed(f"{entry}/")] if self._workspace else None
+            path = [entry for entry in sys.path if _is_of_python(f"{entry}/")] if self._workspace else None
             self._sandbox = WorkerSandbox(
                 self._full_policy(), _SERVICE, preload=self._preload, template=self._template, path=path
             )
@@ -108,6 +108,11 @@ class Family:
     def leave_to_the_parent(self) -> None:
         """In a forked copy of the application."""
         self._lock, self._sandbox, self._branches = threading.Lock(), None, None
+
+
+def _is_of_python(entry: str) -> bool:
+    """Whether an entry of `sys.path` holds none of the application's own modules."""
+    return is_installed(entry) or entry.endswith("/lib-dynload/")
 
 
 def _remove(workspace: Workspace, owner: int) -> None:
