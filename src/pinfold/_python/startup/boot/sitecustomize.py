@@ -83,9 +83,6 @@ def prepare_run_main(directory: str) -> "Callable[[list[str]], None]":
     return run
 
 
-prepare_imitation = prepare_run_main  # Until `python_command` uses the new name.
-
-
 if __name__ == "sitecustomize":
     _enter(os.environ.get("PINFOLD_SESSION"))
     # Give way to the real sitecustomize. If there is none, `site` expects the ImportError.
