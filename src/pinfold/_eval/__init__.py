@@ -2,14 +2,16 @@
 
 Each part imports only from those before it:
 
-reports, permissions    where denials go, and what one profile allows
+reports, disguises      where denials go, and how a stand-in passes for the real thing
 budgets/                what the source can spend
+permissions             what one profile allows
 runtime/                what it can reach: attributes, classes and modules
 library/                the builtins and the standard library as it sees them
 compile/                before it runs: what is refused, and where the guards go
 language                one profile put together
 dynamic_code            `eval`, `exec` and `compile` with their own signatures
-evaluation, program     the ways in: a string with the caller's names, and the program's `eval` under `pinfold run`
+evaluation              one string with the caller's names
+variables, program      the state of an `Evaluator`, and the program's `eval` under `pinfold run`
 """
 
 from pinfold._eval.evaluation import evaluate_here

@@ -23,6 +23,9 @@ A call costs more than most operations. So in code that may run many times, whic
 is written out inline, such as `type(x) is int`, and the call remains as the other branch. Code that runs once gets only
 the call, which is quicker to compile.
 
+Two more rewrites are only there for speed, and only for a scope that no other code sees: `fast_locals`, and the split
+of a recursive function in `functions`.
+
 The obvious alternative, an interpreter of the tree, would be ten times slower and would have to imitate Python.
 """
 

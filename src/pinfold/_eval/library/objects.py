@@ -55,13 +55,13 @@ def typing_stand_ins(attributes: Attributes) -> dict[str, Any]:
     )
 
     def vetted(value: Any) -> Any:
-        """An alias holds real classes, such as `type`."""
-        return type(value)(map(vetted, value)) if type(value) in (list, tuple) else attributes.vet(value)
+        """An alias holds real classes, such as `type`. A `Callable` has a list of them."""
+        return [*map(attributes.vet, value)] if type(value) is list else attributes.vet(value)
 
     return {
         **{name: _for_own(getattr(typing, name)) for name in markers},
         "assert_never": lambda arg, /: typing.assert_never(shown(arg)),
-        "get_args": lambda tp: vetted(typing.get_args(tp)),
+        "get_args": lambda tp: tuple(map(vetted, typing.get_args(tp))),
         "get_origin": lambda tp: vetted(typing.get_origin(tp)),
         "NamedTuple": named_tuple,
         "overload": lambda function, /: function,  # The real one keeps every function in a table of the host's.
