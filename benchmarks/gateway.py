@@ -13,7 +13,7 @@ from pinfold._os.linux import procfs
 
 ROUNDS = 3
 CLIENT = """
-import http.client, json, os, statistics, sys, time
+import http.client, json, os, requests, statistics, sys, time
 
 connection = http.client.HTTPSConnection("localhost", int(sys.argv[1]))
 buffer = bytearray(1 << 20)
@@ -30,7 +30,10 @@ def seconds(path):
 request = statistics.median([seconds("/v1/a") for _ in range(500)])
 seconds("/v1/download?16")
 input("warm\\n")
-input(json.dumps([request, seconds("/v1/download?1024")]) + "\\n")
+download, start = seconds("/v1/download?1024"), time.perf_counter()
+for _ in requests.get(f"https://localhost:{sys.argv[1]}/v1/download?256", stream=True).iter_content(8192):
+    pass
+input(json.dumps([request, download, time.perf_counter() - start]) + "\\n")
 """
 
 
@@ -39,19 +42,19 @@ def peak_memory_of_gateway(launcher: int) -> int:
     return sum(procfs.status(pid, "VmHWM") for pid in gateways) or 1
 
 
-def one_run(api, token: str, rules: list[str]) -> tuple[float, float, float]:
-    """Seconds for a request, seconds for 1 GB, and how the gateway's peak memory grew from 16 MB to 1 GB."""
-    command = [*confined(*rules), "-c", CLIENT, str(api.port)]
+def one_run(api, token: str, rules: list[str]) -> tuple[float, ...]:
+    """Seconds for a request and for each download, and how the gateway's peak memory grew from 16 MB to 1 GB."""
+    command = [*confined("python-import=requests", *rules), "-c", CLIENT, str(api.port)]
     environment = ENVIRONMENT | {"API_TOKEN": token, "SSL_CERT_FILE": str(api.trust)}
     pipe = subprocess.PIPE
     with subprocess.Popen(command, cwd=api.files, env=environment, stdin=pipe, stdout=pipe, text=True) as process:
         process.stdout.readline()
         before = peak_memory_of_gateway(process.pid)
         print(file=process.stdin, flush=True)
-        request, download = json.loads(process.stdout.readline())
+        times = json.loads(process.stdout.readline())
         growth = peak_memory_of_gateway(process.pid) / before
         print(file=process.stdin, flush=True)
-    return request, download, growth
+    return *times, growth
 
 
 def measure() -> list[Row]:
@@ -61,6 +64,7 @@ def measure() -> list[Row]:
     with tempfile.TemporaryDirectory() as directory, StandIn(directory) as api:
         direct = [f"net=ALLOW|tcp|localhost|{api.port}|OUT", f"expose-ro={api.trust}", "env=API_TOKEN=${API_TOKEN}"]
         direct.append("env=SSL_CERT_FILE=${SSL_CERT_FILE}")
+        direct.append("env=REQUESTS_CA_BUNDLE=${SSL_CERT_FILE}")
         gated = [f"http=ALLOW|GET|{api.url}/v1/*", f"secret=API_TOKEN|{api.url}"]
         runs = [(one_run(api, TOKEN, direct), one_run(api, TOKEN, gated)) for _ in range(ROUNDS)]
     plain, ours = ([min(figures) for figures in zip(*side, strict=True)] for side in zip(*runs, strict=True))
@@ -68,8 +72,9 @@ def measure() -> list[Row]:
         Row(
             "Gateway: time added to a request on an open connection / 1 ms", {"pinfold": (ours[0] - plain[0]) * 1000}, 1
         ),
-        Row("Gateway: a download of 1 GB / a direct TLS download", {"pinfold": ours[1] / plain[1]}, 2),
-        Row("Gateway: its peak memory after 1 GB / after 16 MB", {"pinfold": max(run[1][2] for run in runs)}, 1.1),
+        Row("Gateway: a download with requests / a direct TLS download", {"pinfold": ours[2] / plain[2]}, 2),
+        Row("Gateway: the same, by a client that only reads into one buffer", {"pinfold": ours[1] / plain[1]}, 2),
+        Row("Gateway: its peak memory after 1 GB / after 16 MB", {"pinfold": max(run[1][3] for run in runs)}, 1.1),
     ]
 
 

@@ -18,8 +18,8 @@ MEGABYTE = bytes(range(256)) * 4096
 class StandIn(ThreadingHTTPServer):
     request_queue_size = 256
 
-    def __init__(self, directory, *, tls=True, name="localhost"):
-        super().__init__(("127.0.0.1", 0), Handler)
+    def __init__(self, directory, *, tls=True, name="localhost", address=("127.0.0.1", 0)):
+        super().__init__(address, Handler)
         authority = Authority()
         self.context = authority.context_of(name) if tls else None
         self.port = self.server_address[1]

@@ -167,22 +167,3 @@ def test_it_starts_only_when_needed_and_ends_with_the_run(project, api):
         found = gateways_below(process.pid)
         assert project.finish(process, input="\n").returncode == 0
         assert len(found) == count and not any(os.path.exists(f"/proc/{pid}") for pid in found)
-
-
-@pytest.mark.slow
-def test_it_holds_only_so_many_connections_and_recovers(hostile):
-    code = """
-        import time
-        held = []
-        while len(held) < 505:
-            try:
-                held.append(connect(name=None))
-            except ConnectionRefusedError:  # Too many are waiting for the gateway to take them.
-                time.sleep(0.1)
-        print(status())
-        for sock in held:
-            sock.close()
-        print(any(status() == "200" for _ in range(200)))
-    """
-    refused, recovered = hostile(code, timeout=110).output.split()
-    assert refused.endswith("Error") and recovered == "True"

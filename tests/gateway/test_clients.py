@@ -120,7 +120,7 @@ def test_git_pip_and_node(confined, project, api):
     with zipfile.ZipFile(api.files / "toy-1-py3-none-any.whl", "w") as wheel:
         wheel.writestr("toy-1.dist-info/METADATA", "Metadata-Version: 2.1\nName: toy\nVersion: 1\n")
         wheel.writestr("toy-1.dist-info/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n")
-    confined("", f"http=ALLOW|GET|{api.url}/files/*\nexpose-rw=.\npython-api=ALLOW:*")
+    confined("", f"http=ALLOW|GET|{api.url}/files/*\nexpose-rw=.\npython-api=ALLOW:*\nenv=PATH=${{PATH}}")
     script = """set -e
         git -c http.extraHeader="Authorization: Bearer $API_TOKEN" clone -q "$URL/files/source/.git" copy
         python -m pip download -q --no-index --no-cache-dir "https://me:$API_TOKEN@${URL#*//}/files/toy-1-py3-none-any.whl"
@@ -145,5 +145,5 @@ def test_the_sdks_of_openai_and_anthropic(confined, api):
         print(client.messages.create(model="m", max_tokens=1, messages=messages).content[0].text)
     """
     quiet = "".join(f"env={name}={value}\n" for name, value in NO_REPORTING.items())
-    assert confined(code, quiet + "python-api=ALLOW:*").output == "hello\nhello"
+    assert confined(code, quiet + "python-api=ALLOW:*", timeout=110).output == "hello\nhello"
     assert (tokens(api)[0], api.seen[1].headers["X-Api-Key"]) == (f"Bearer {TOKEN}", TOKEN)

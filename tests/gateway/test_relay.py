@@ -226,6 +226,11 @@ def test_an_echo_gets_the_placeholder_wherever_it_is_cut(coding, pack, unpack):
         assert unpack(exchange.response()[2]) == text.replace(SECRET, PLACEHOLDER) and SECRET not in exchange.received
 
 
+def test_an_echo_is_found_in_a_large_piece():
+    text = bytes(100_000) + SECRET + bytes(100_000)
+    assert Exchange(head("GET /v1/a")).answer(ok(text)).response()[2] == text.replace(SECRET, PLACEHOLDER)
+
+
 def test_an_echo_in_the_head_or_in_a_usual_encoding_is_caught():
     encoded = [base64.b64encode(b"x" * lead + SECRET + b"tail") for lead in range(3)]
     body = b" ".join([quote(SECRET, "").encode(), json.dumps(SECRET.decode()).replace("/", "\\/").encode(), *encoded])

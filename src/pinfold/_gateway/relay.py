@@ -21,6 +21,7 @@ from pinfold._gateway.requests import MAX_HEAD, MAX_TARGET, Gate, Refused, Route
 from pinfold._gateway.secrets import Headers, Swaps, swapped
 
 _OUTPUT_AT_ONCE = 256 * 1024
+_END = h11.EndOfMessage()
 
 
 class _BadResponse(Exception):
@@ -116,7 +117,7 @@ class Relay:
             elif isinstance(event, h11.Data):
                 self.to_server += self._server.send_with_data_passthrough(event) or ()
             elif isinstance(event, h11.EndOfMessage):  # Without its trailers, which some servers take for headers.
-                self.to_server.append(self._server.send(h11.EndOfMessage()))
+                self.to_server.append(self._server.send(_END))
             else:
                 self.is_finished = isinstance(event, h11.ConnectionClosed)
                 return
@@ -151,7 +152,7 @@ class Relay:
                     self._body = None
                     is_chunked = self._client.their_http_version == b"1.1"
                     trailers = self._scrubbed(event.headers.raw_items()) if is_chunked else []
-                    self.to_client.append(self._client.send(h11.EndOfMessage(headers=trailers)))
+                    self.to_client.append(self._client.send(h11.EndOfMessage(headers=trailers) if trailers else _END))
                 else:
                     return False
         except (h11.ProtocolError, zlib.error):
@@ -159,7 +160,8 @@ class Relay:
         return self.is_in_exchange
 
     def _send_head(self, response: h11.Response | h11.InformationalResponse) -> None:
-        headers = self._scrubbed(response.headers.raw_items())
+        given = response.headers.raw_items()
+        headers = self._scrubbed(given)
         if isinstance(response, h11.InformationalResponse) and self._client.their_http_version != b"1.1":
             return
         if isinstance(response, h11.Response):
@@ -170,10 +172,10 @@ class Relay:
             if response.http_version != b"1.1" or self._server.our_state is h11.MUST_CLOSE:
                 headers = [header for header in headers if header[0].lower() != b"connection"]
                 headers.append((b"Connection", b"close"))
-        head = type(response)(
-            status_code=response.status_code, headers=headers, reason=swapped(response.reason, self._swaps)
-        )
-        self.to_client.append(self._client.send(head) or b"")
+        reason = swapped(response.reason, self._swaps)
+        if (headers, reason, b"1.1") != (given, response.reason, response.http_version):  # Making one checks it anew.
+            response = type(response)(status_code=response.status_code, headers=headers, reason=reason)
+        self.to_client.append(self._client.send(response) or b"")
 
     def _scrubbed(self, headers: Headers) -> Headers:
         whole = b"\n".join(part for header in headers for part in header)

@@ -3,6 +3,7 @@
 Whatever two servers could read in two ways is refused, since the rules can only be applied to one.
 """
 
+import functools
 import re
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -73,13 +74,18 @@ class Gate:
         """The request to send, and what to take out of its response. Raises `Refused`."""
         method, target = request.method.decode(), request.target.decode()
         shown = f"{method[:20]} {route}{target.partition('?')[0][:200] if target[0] == '/' else ''}"
-        if problem := _problem_with(request):
+        headers = [(name.lower(), value) for name, value in request.headers.raw_items()]
+        if problem := _problem_with(request, headers):
             raise Refused(Denial("http", shown, problem[1]), problem[0])
-        headers = dict(request.headers)
-        authority = headers.get(b"host", b"").decode("latin-1")
-        origin = _origin(authority, route) if authority else (route.scheme, route.tls_name or route.address, route.port)
+        given = dict(headers)
+        authority = given.get(b"host", b"").decode("latin-1")
+        origin = (
+            _origin(authority, route.scheme)
+            if authority
+            else (route.scheme, route.tls_name or route.address, route.port)
+        )
         if absolute := _ABSOLUTE_TARGET.fullmatch(target):
-            is_same = absolute[1].lower() == route.scheme and _origin(absolute[2], route) == origin
+            is_same = absolute[1].lower() == route.scheme and _origin(absolute[2], route.scheme) == origin
             target = "/" + absolute[3].removeprefix("/") if is_same else ""
         if origin is None or origin[2] != route.port or route.tls_name not in (None, origin[1]):
             raise Refused(
@@ -91,9 +97,9 @@ class Gate:
             raise Refused(Denial("http", shown, "its target is not a path on the origin that it connected to"))
         path, mark, query = target.partition("?")
         path = url_paths.without_dot_segments(path)
-        for each in dict.fromkeys([method, *_other_methods(request, query)]):
+        for each in dict.fromkeys([method, *_other_methods(headers, query)]):
             self._judge(each, origin, path, route.address)
-        sent, swaps = self.secrets.fill(origin, self._headers_for_server(request, origin))
+        sent, swaps = self.secrets.fill(origin, self._headers_for_server(request, given, origin))
         return h11.Request(method=request.method, target=path + mark + query, headers=sent), swaps
 
     def _judge(self, method: str, origin: Origin, path: str, address: str) -> None:
@@ -103,8 +109,7 @@ class Gate:
         if verdict is None and (readings := url_paths.readings(path)):
             self.report(Event("http", format_origin(origin) + readings[0], detail=method.upper()))
 
-    def _headers_for_server(self, request: h11.Request, origin: Origin) -> Headers:
-        given = dict(request.headers)
+    def _headers_for_server(self, request: h11.Request, given: dict[bytes, bytes], origin: Origin) -> Headers:
         # Signatures such as AWS's cover the Host header, so it keeps its spelling where that is a usual one.
         usual = format_origin(origin).partition("//")[2].encode()
         with_port = b"%s:%d" % (usual, origin[2])
@@ -123,16 +128,16 @@ class Gate:
         return headers
 
 
-def _problem_with(request: h11.Request) -> tuple[int, str] | None:
-    names = [name for name, _ in request.headers]
+def _problem_with(request: h11.Request, headers: Headers) -> tuple[int, str] | None:
+    names = [name for name, _ in headers]
     if request.http_version not in (b"1.0", b"1.1"):
         return 505, "the gateway can inspect only HTTP/1.1; switch HTTP/2 off in the client"
     if len(request.target) > MAX_TARGET:
         return 414, f"its URL is longer than {MAX_TARGET} bytes"
-    if len(names) > MAX_HEADERS or sum(len(name) + len(value) for name, value in request.headers) > MAX_HEAD:
+    if len(names) > MAX_HEADERS or sum(len(name) + len(value) for name, value in headers) > MAX_HEAD:
         return 431, f"it has more than {MAX_HEADERS} headers, or more than {MAX_HEAD} bytes of them"
     # An offer of plain HTTP/2 is optional, and is dropped.
-    if request.method.upper() == b"CONNECT" or any(n == b"upgrade" and v != b"h2c" for n, v in request.headers):
+    if request.method.upper() == b"CONNECT" or any(n == b"upgrade" and v != b"h2c" for n, v in headers):
         return 403, "the gateway cannot inspect a tunnel or an upgrade, such as a WebSocket"
     plain_names = [name.replace(b"_", b"-") for name in names]  # As CGI and its heirs read them.
     framing = [name for name, plain in zip(names, plain_names, strict=True) if plain in _FRAMING]
@@ -144,15 +149,14 @@ def _problem_with(request: h11.Request) -> tuple[int, str] | None:
     return None
 
 
-def _origin(authority: str, route: Route) -> Origin | None:
+@functools.lru_cache(64)
+def _origin(authority: str, scheme: str) -> Origin | None:
     parts = _AUTHORITY.fullmatch(authority)
     host = normal_host(parts[1] or parts[2]) if parts else None
-    return (route.scheme, host, int(parts[3] or DEFAULT_PORTS[route.scheme])) if parts and host else None
+    return (scheme, host, int(parts[3] or DEFAULT_PORTS[scheme])) if parts and host else None
 
 
-def _other_methods(request: h11.Request, query: str) -> list[str]:
-    values = [
-        value.decode("latin-1") for name, value in request.headers if name.replace(b"_", b"-") in _METHOD_OVERRIDES
-    ]
+def _other_methods(headers: Headers, query: str) -> list[str]:
+    values = [value.decode("latin-1") for name, value in headers if name.replace(b"_", b"-") in _METHOD_OVERRIDES]
     values += [value for name, value in parse_qsl(query) if name == "_method"]
     return [method.strip() for value in values for method in value.split(",")]

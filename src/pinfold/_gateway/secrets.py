@@ -5,6 +5,7 @@ A placeholder is as long as its secret, so a response keeps its length and its r
 
 import base64
 import binascii
+import ctypes
 import json
 import string
 from collections.abc import Iterable, Sequence
@@ -23,6 +24,10 @@ _NEVER_FILLED = frozenset(
 )
 _TOKEN_CHARACTERS = (string.ascii_letters + string.digits + "-_.~+/=%\\").encode()
 _SHORTEST_ENCODED = 12  # A shorter piece of base64 would turn up by chance.
+# Every byte of a download is searched for each spelling, and the C library does that three times as fast as `bytes`.
+_memmem = ctypes.CDLL(None).memmem
+_memmem.argtypes, _memmem.restype = (ctypes.c_char_p, ctypes.c_size_t) * 2, ctypes.c_void_p
+_WORTH_A_C_CALL = 8192
 
 
 class Secret(NamedTuple):
@@ -55,7 +60,8 @@ class Secrets:
 
 def swapped(text: bytes, swaps: Swaps) -> bytes:
     for old, new in swaps.items():
-        text = text.replace(old, new)
+        if len(text) < _WORTH_A_C_CALL or _memmem(text, len(text), old, len(old)):
+            text = text.replace(old, new)
     return text
 
 

@@ -87,6 +87,8 @@ def _glob(pattern: str) -> str:
 
 
 def _matches_names(pattern: str, path: str) -> bool:
+    if pattern.find("*") == len(pattern) - 1:  # As most patterns are.
+        return path.startswith(pattern[:-1])
     parts, names = pattern.split("/"), path.split("/")
     reached = {0}
     for part in parts:

@@ -1,5 +1,6 @@
-"""One connection, driven by hand, with its deadlines reached at once."""
+"""The limits on time, memory and connections. Connections are driven by hand, and deadlines are reached at once."""
 
+import marshal
 import select
 import socket
 import time
@@ -8,6 +9,7 @@ import pytest
 
 from pinfold import Policy
 from pinfold._gateway import connection as connections
+from pinfold._gateway import main
 from pinfold._gateway.certificates import Authority, host_trust
 from pinfold._gateway.requests import Gate, Route
 from pinfold._gateway.secrets import Secrets
@@ -94,3 +96,29 @@ def test_nothing_piles_up_for_a_client_that_does_not_read(ends):
             server.send(bytes(1 << 20))
             settle(connection)
     assert len(connection.client.unsent) < 1 << 20
+
+
+def test_it_holds_only_so_many_connections_and_recovers(monkeypatch):
+    monkeypatch.setattr(main, "MAX_CONNECTIONS", 2)
+    events = []
+    gate = Gate(HttpRules(Policy.parse("http=ALLOW|*|http://localhost")), Secrets([]), events.append)
+    ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+    loop = main._Loop(theirs, gate, Authority(), host_trust())
+
+    def connect(listener):
+        program, near = socket.create_connection(listener.getsockname(), 10), listener.accept()[0]
+        with near, socket.create_connection(listener.getsockname()) as far, listener.accept()[0]:
+            socket.send_fds(ours, [marshal.dumps(("127.0.0.1", 80, []))], [near.fileno(), far.fileno()])
+        loop._accept()
+        return program
+
+    with ours, theirs, socket.create_server(("127.0.0.1", 0)) as listener:
+        with connect(listener), connect(listener), connect(listener) as third:
+            assert third.recv(1) == b"" and "at most 2 connections" in events[0].denial.reason
+        for connection in list(loop._connections):
+            select.select([connection.client.socket], [], [], 10)
+            loop._serve(connection, connection.client)
+        with connect(listener):
+            (kept,) = loop._connections
+            kept.close()
+    assert len(events) == 1
