@@ -125,8 +125,8 @@ def test_waiting_connects_and_idle_sockets_let_the_supervisor_sleep(box, granted
     assert box.finish(program).returncode == 0
 
 
-@pytest.mark.parametrize("provider", ["landlock", "unshare"], indirect=True)
-def test_no_connect_returns_unconnected_under_signals(project, provider):
+@pytest.mark.parametrize(("provider", "layer"), [("unshare", "true"), ("landlock", "false")], indirect=["provider"])
+def test_no_connect_returns_unconnected_under_signals(project, provider, layer):
     code = """
         import errno, os, select, signal, socket
         signal.signal(signal.SIGALRM, lambda *_: None)
@@ -153,7 +153,7 @@ def test_no_connect_returns_unconnected_under_signals(project, provider):
         print("all connected")
     """
     policy = "python-import=@stdlib\npython-api=ALLOW:signal.setitimer\nnet=ALLOW|*|127.0.0.1|0|IN"
-    assert project.run(code, policy, provider=provider).output == "all connected"
+    assert project.run(code, f"{policy}\npy-sandbox={layer}", provider=provider).output == "all connected"
 
 
 def test_a_send_that_a_signal_cuts_short_repeats_nothing(one_box):
