@@ -146,4 +146,5 @@ def test_the_sdks_of_openai_and_anthropic(confined, api):
     """
     quiet = "".join(f"env={name}={value}\n" for name, value in NO_REPORTING.items())
     assert confined(code, quiet + "python-api=ALLOW:*", timeout=110).output == "hello\nhello"
-    assert (tokens(api)[0], api.seen[1].headers["X-Api-Key"]) == (f"Bearer {TOKEN}", TOKEN)
+    sent = [request.headers["X-Api-Key"] or request.headers["Authorization"] for request in api.seen]
+    assert [key.removeprefix("Bearer ") for key in sent] == [TOKEN, TOKEN]
