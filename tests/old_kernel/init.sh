@@ -33,9 +33,9 @@ if [[ ${IN:-} == container ]]; then
     mount -t cgroup2 cgroup2 /sys/fs/cgroup
     mkdir -p /bundle/rootfs
     mount --bind / /bundle/rootfs
-    # The shell stays, since process 1 of a container must reap.
+    # The shell stays, since process 1 of a container must reap. Without CI, tests that need namespaces are skipped.
     export PATH=/usr/bin:/usr/sbin
-    python3 tests/old_kernel/container.py /bundle "${environment[@]}" \
+    python3 tests/old_kernel/container.py /bundle "${environment[@]}" CI=false \
         bash -c '/opt/venv/bin/pinfold doctor && "$@"; exit $?' - "${pytest[@]}"
     crun run --bundle /bundle tests </dev/null 2>&1 | cat
     (exit "${PIPESTATUS[0]}")
