@@ -30,6 +30,7 @@ HOSTS = {
     "no_userns": ("auto", "no_user_namespaces"),
     "docker": ("auto", "docker"),
 }
+QUICK_HOSTS = ("unshare", "abi1", "docker")  # `make test-slow` has the others.
 REFUSALS = {*errno.errorcode.values(), "EAI"}
 # A kernel or file system that lacks the feature has nothing to refuse.
 CONTROL_ENDINGS = {"ok", "ENOSYS", "ENOTSUP"}
@@ -132,7 +133,11 @@ def _make_box(request, tmp_path_factory, host):
     return box
 
 
-@pytest.fixture(params=[pytest.param(host, marks=pytest.mark.kernel) for host in HOSTS])
+def _marks(host):
+    return [pytest.mark.kernel] if host in QUICK_HOSTS else [pytest.mark.kernel, pytest.mark.slow]
+
+
+@pytest.fixture(params=[pytest.param(host, marks=_marks(host)) for host in HOSTS])
 def box(request, tmp_path_factory):
     return _make_box(request, tmp_path_factory, request.param)
 

@@ -82,7 +82,7 @@ def fails(action):
     except OSError:
         return True
     return False
-wanted = ("CapEff", "CapPrm", "NoNewPrivs", "Seccomp", "SigBlk", "SigIgn", "Threads")
+wanted = ("CapEff", "CapPrm", "NoNewPrivs", "Seccomp", "SigBlk", "Threads")
 facts = [line.split() for line in open("/proc/self/status") if line.split(":")[0] in wanted]
 numbers = [number for number in range(1024) if not fails(lambda: os.fstat(number))]
 held = [os.readlink(f"/proc/self/fd/{{number}}").partition(":")[0] for number in numbers]

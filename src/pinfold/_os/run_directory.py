@@ -22,7 +22,9 @@ def create(directory: str) -> None:
     try:
         for path in (directory, f"{directory}/tmp", f"{directory}/shm"):
             os.mkdir(path, 0o700)
+            os.chmod(path, 0o700)  # Whatever the umask is.
         os.mkfifo(f"{directory}/reports", 0o600)
+        os.chmod(f"{directory}/reports", 0o600)
     except OSError as error:
         raise SandBoxError(f"cannot make {directory}: {error.strerror}; set TMPDIR to a writable directory") from None
 

@@ -69,6 +69,7 @@ def serve(descriptor: int, application: int, guest: str, preload: list[str]) -> 
 
 
 def _reset_what_was_inherited() -> None:
+    os.umask(0o077)
     _signal.pthread_sigmask(_signal.SIG_SETMASK, [])
     for number in _signal.valid_signals() - {_signal.SIGPIPE, _signal.SIGXFSZ}:  # Python ignores these two itself.
         if _signal.getsignal(number) == _signal.SIG_IGN:

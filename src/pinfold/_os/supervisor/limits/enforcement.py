@@ -71,7 +71,7 @@ class Limits:
         self._redirected: list[int] = []
         self._open_files_at_most: int | None = None
         self._last_fork = 0.0
-        self._cpu_times: dict[int, int] = {}  # At the last count.
+        self._cpu_times: dict[int, int] = {}  # When the last whole count began.
         self._is_asleep = False
         self._turn = 0  # A timer of an earlier turn does nothing.
 
@@ -210,11 +210,12 @@ class Limits:
 
     def _count(self) -> None:
         started, everyone = time.monotonic(), self._tree.counted()
-        before, self._cpu_times = self._cpu_times, cpu_times(everyone)
-        if self._cpu_times == before and not self._memory.buffers.is_midway and self._alarm.arm(before):
-            self._is_asleep = True
-            self._after(_SECONDS_BETWEEN_GLANCES, self._glance)
-            return
+        if not self._memory.buffers.is_midway:
+            before, self._cpu_times = self._cpu_times, cpu_times(everyone)
+            if self._cpu_times == before and self._alarm.arm(before):
+                self._is_asleep = True
+                self._after(_SECONDS_BETWEEN_GLANCES, self._glance)
+                return
         pause = min(self._count_cpu(everyone), self._count_bytes(everyone))
         self._count_tasks_and_files()
         # However much there is to count, half of our time is left for trapped calls.
