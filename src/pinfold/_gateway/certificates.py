@@ -12,10 +12,12 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
+from pinfold._os.linux.raw import syscall
 from pinfold._policy.addresses import parse_address
 from pinfold._policy.language.http_rules import normal_host
 
 _MAX_CACHED = 256
+_MFD_CLOEXEC = 1
 _VALID_FOR = datetime.timedelta(days=3650)  # As long as any sandbox runs.
 _CERTIFICATE = re.compile(rb"-----BEGIN CERTIFICATE-----[A-Za-z0-9+/=\s]+-----END CERTIFICATE-----")
 _USAGES = """digital_signature content_commitment key_encipherment data_encipherment key_agreement key_cert_sign
@@ -71,7 +73,8 @@ class Authority:
             if len(self._contexts) >= _MAX_CACHED:
                 self._contexts.clear()
             context = _server_context()
-            with open(os.memfd_create("certificate"), "wb", buffering=0) as file:  # `ssl` loads keys only by a path.
+            # `ssl` loads a key only by a path, and some builds of Python lack `os.memfd_create`.
+            with open(syscall("memfd_create", b"certificate\0", _MFD_CLOEXEC), "wb", buffering=0) as file:
                 file.write(self._issue(host))
                 context.load_cert_chain(f"/proc/self/fd/{file.fileno()}")
             self._contexts[host] = context
