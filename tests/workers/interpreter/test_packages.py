@@ -175,7 +175,10 @@ def test_the_usual_libraries_work_under_the_agent_preset(provider_name, tmp_path
         py.files.write("sales.csv", "shop,sold\na,3\nb,7\na,9\nb,11\n")
         for name, code in ANALYSES.items():
             result = py.run(textwrap.dedent(code))
-            assert (result.value, result.denials, result.stderr) == (30, [], ""), (name, result.text)
+            assert (result.value, result.denials) == (30, []), (name, result.text)
+            # Without namespaces lscpu cannot list /proc, and joblib says that it counts logical cores instead.
+            is_known = (provider_name, name) == ("landlock", "sklearn") and "physical cores" in result.stderr
+            assert is_known or not result.stderr, (name, result.text)
         assert py.files.list() == ["chart.png", "report.xlsx", "sales.csv", "shop.db", "sums.parquet"]
         py.files.remove("shop.db")
         with pytest.warns(RuntimeWarning, match="polars"), py.fork() as branch:

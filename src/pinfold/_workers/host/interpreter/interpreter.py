@@ -113,7 +113,7 @@ class Interpreter:
     @property
     def files(self) -> Files:
         """Reads and writes the workspace safely, at any time."""
-        return Files(self._need_workspace("files"))
+        return Files(lambda: self._need_workspace("files"))
 
     def __enter__(self) -> Self:
         with self._session.turn():

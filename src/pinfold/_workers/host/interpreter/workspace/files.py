@@ -6,7 +6,7 @@ import os
 import stat
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from pinfold._errors import SandBoxError
 from pinfold._workers.host.deadlines import in_thread
@@ -25,8 +25,12 @@ Paths = list[str]  # In the classes below, `list` is a method.
 class Files:
     """Moves data in and out of a workspace. Paths are relative to it. No link is followed."""
 
-    def __init__(self, workspace: Workspace) -> None:
-        self._workspace = workspace
+    def __init__(self, find_workspace: Callable[[], Workspace]) -> None:
+        self._find_workspace = find_workspace  # It raises if there is none, which must wait for the first use.
+
+    @property
+    def _workspace(self) -> Workspace:
+        return self._find_workspace()
 
     def write(self, path: Path, data: bytes | bytearray | memoryview | str) -> None:
         """Make or replace a file, and make its directories. Text is written as UTF-8."""
