@@ -126,6 +126,8 @@ def _is_program(frame: "FrameType | None", name: str) -> bool:
     if frame and frame.f_code.co_filename.startswith(_RUNNERS):
         while frame and frame.f_code.co_filename.startswith(_RUNNERS):
             frame = frame.f_back
+        if frame and name == "compile" and callers.module_of(frame) == "traceback" and not callers.is_program(frame):
+            return False  # It tries other spellings of a keyword, for its hint about a syntax error.
         # The interactive prompt is built on `code`.
         return not frame or not (callers.package_of(frame) == "_pyrepl" or callers.kind(frame) is callers.PINFOLD)
     if frame is None or callers.kind(frame) is callers.PROGRAM:

@@ -9,6 +9,7 @@ from pinfold._os.python_command import option_letters, split
 _IMPORTLIB = sys.modules["_frozen_importlib_external"]
 _PYC_HEADER_SIZE = 16
 _PY_FILE_INPUT = 257
+_NOT_CACHED = {"__cached__": None} if sys.version_info < (3, 15) else {}
 
 
 def run(arguments: list[str]) -> None:
@@ -33,7 +34,7 @@ def _run(arguments: list[str]) -> None:
     elif kind == "script":
         _run_script(target, skip_first_line="x" in option_letters(options))
     elif not sys.flags.interactive:
-        vars(sys.modules["__main__"]).update(__file__="<stdin>", __cached__=None)
+        vars(sys.modules["__main__"]).update(__file__="<stdin>", **_NOT_CACHED)
         _run_source(sys.stdin.buffer.read(), "<stdin>")
     elif not sys.flags.quiet:  # With -i, the interpreter prompts once the bootstrap returns.
         print(f"Python {sys.version} on {sys.platform}", file=sys.stderr)
@@ -65,7 +66,7 @@ def _run_script(script: str, *, skip_first_line: bool) -> None:
     is_compiled = path.endswith(".pyc") or source.startswith(_IMPORTLIB.MAGIC_NUMBER[:2])
     loader = _IMPORTLIB.SourcelessFileLoader if is_compiled else _IMPORTLIB.SourceFileLoader
     main = vars(sys.modules["__main__"])
-    main.update(__file__=path, __cached__=None, __loader__=loader("__main__", path))
+    main.update(__file__=path, __loader__=loader("__main__", path), **_NOT_CACHED)
     if is_compiled:
         if not source.startswith(_IMPORTLIB.MAGIC_NUMBER):
             raise RuntimeError("Bad magic number in .pyc file")
