@@ -1,4 +1,4 @@
-"""The service behind `@sandbox` and `Executor`: calls the application's functions."""
+"""The service behind `@sandbox`, and behind `tasks`: calls the application's functions."""
 
 import types
 from collections.abc import Callable

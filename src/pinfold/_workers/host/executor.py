@@ -27,7 +27,7 @@ from pinfold._workers.host.scopes import policy_for_new_sandbox
 from pinfold._workers.host.shipping import settings
 from pinfold._workers.host.shipping.shipper import Shipper
 from pinfold._workers.host.worker import Worker
-from pinfold._workers.host.worker_sandbox import CALLS, FOR_RESULTS, ForkServerLost, WorkerSandbox
+from pinfold._workers.host.worker_sandbox import FOR_RESULTS, ForkServerLost, WorkerSandbox
 from pinfold._workers.wire import protocol
 from pinfold._workers.wire.arguments import PolicyLike, check_preload, check_timeout
 
@@ -36,6 +36,7 @@ T = TypeVar("T")
 
 # With one sandbox more than there are tasks, the next process starts while the last one runs.
 _TASKS_BEFORE_A_SPARE = 50
+_SERVICE = "pinfold._workers.guest.tasks"
 
 _executors: "weakref.WeakSet[Executor]" = weakref.WeakSet()
 
@@ -121,7 +122,7 @@ class Executor(concurrent.futures.Executor):
             sandbox.close()
 
     def _new_sandbox(self) -> WorkerSandbox:
-        sandbox = WorkerSandbox(self._policy, CALLS, preload=self._preload, template=self._template)
+        sandbox = WorkerSandbox(self._policy, _SERVICE, preload=self._preload, template=self._template)
         self._sandboxes.add(sandbox)
         if self._is_aborted:
             sandbox.close()
