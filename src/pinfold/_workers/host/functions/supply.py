@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Callable, Sequence
 
 from pinfold._errors import SandBoxError
-from pinfold._workers.host.deadlines import deadline
+from pinfold._workers.host.deadlines import deadline, uncancelled
 from pinfold._workers.host.worker import Worker
 from pinfold._workers.host.worker_sandbox import ForkServerLost, WorkerSandbox
 
@@ -93,7 +93,8 @@ class Supply:
         try:
             for worker in living:
                 worker.ask_to_exit()
-            late = [worker for worker in living if not worker.wait_for_exit(until)]
+            with uncancelled():
+                late = [worker for worker in living if not worker.wait_for_exit(until)]
         finally:
             for worker in workers:
                 worker.end()
