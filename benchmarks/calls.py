@@ -156,10 +156,18 @@ def speeds() -> list[Row]:
         task = in_turns(
             lambda: best(lambda: executor.submit(echo, 1).result(), 20, 5), lambda: float(python("-c", BARE_FORK)), 10
         )
+    isolated = pinfold.isolate("operator")
+    with concurrent.futures.ProcessPoolExecutor(1) as pool:
+        through_isolate = in_turns(
+            lambda: best(lambda: isolated.neg(1), 100, 5),
+            lambda: best(lambda: pool.submit(echo, 1).result(), 100, 5),
+            10,
+        )
     array = in_turns(lambda: best(lambda: large_array(ARRAY_BYTES), 1, 3), copy_through_a_socket_pair, 2)
     return [
         Row("A warm call (a ProcessPoolExecutor round trip)", warm, 1),
-        Row("A task in a fresh process (a bare fork and wait)", {"pinfold": task}, 8),
+        Row("A warm isolated call (a ProcessPoolExecutor round trip)", {"pinfold": through_isolate}, 1),
+        Row("A task in a fresh process (a bare fork and wait)", {"pinfold": task}, 6),
         Row("A first call (a bare Python start)", first, 10),
         Row("A 100 MB array (a copy through a socket pair)", {"pinfold": array}, 3),
     ]

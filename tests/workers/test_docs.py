@@ -1,4 +1,4 @@
-"""The examples of docs/python-api.md print what their closing comments say, and the tests that it cites exist."""
+"""The examples on two pages of the manual print what their closing comments say, and the tests that they cite exist."""
 
 import re
 from pathlib import Path
@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 HERE = Path(__file__).parent
-PAGE = (HERE.parents[1] / "docs/python-api.md").read_text()
+PAGE = "".join((HERE.parents[1] / "docs" / name).read_text() for name in ("python-api.md", "isolate.md"))
 EXAMPLES = re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)
 
 

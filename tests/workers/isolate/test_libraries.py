@@ -7,7 +7,7 @@ import io
 import numpy as np
 import pytest
 
-from pinfold._workers import isolate
+from pinfold import isolate
 
 pytestmark = pytest.mark.kernel
 
