@@ -127,7 +127,7 @@ def test_git_pip_and_node(confined, project, api):
         node -e 'fetch(process.env.URL + "/v1/a", {headers: {Authorization: process.env.API_TOKEN}})
                  .then(response => response.text()).then(console.log)'
     """
-    assert project.pinfold("exec", "sh", "-c", script).output == "ok 0"
+    assert project.pinfold("run", "-c", f"import os; os.system({script!r})").output == "ok 0"
     assert (project / "copy/.git").is_dir() and (project / "toy-1-py3-none-any.whl").is_file()
     assert set(tokens(api)) == {f"Bearer {TOKEN}", f"Basic {base64.b64encode(f'me:{TOKEN}'.encode()).decode()}", TOKEN}
 
