@@ -98,6 +98,8 @@ def _add_system(found: GrantList) -> None:
         for purpose, paths in table.items():
             for path in paths.split():
                 found.grant(path, access, purpose)
+    for path in _limits_of_own_control_groups():
+        found.grant(path, "read", "CPU and memory facts")
     # Loaded into the next launcher before it confines anything.
     for path in (*system_paths.READABLE["shared libraries"].split(), "/etc/ld.so.preload"):
         found.protect(path, "shared libraries")
@@ -107,6 +109,24 @@ def _add_system(found: GrantList) -> None:
                 found.grant(os.ttyname(descriptor), "write", "the terminal")
             except OSError:  # A terminal from another mount namespace has no name here.
                 continue
+
+
+def _limits_of_own_control_groups() -> list[str]:
+    """DuckDB sizes itself by these files, and fails if it can see one but not read it."""
+    names = {"": "cpu.max memory.max", "memory": "memory.limit_in_bytes", "cpu": "cpu.cfs_quota_us cpu.cfs_period_us"}
+    try:
+        with open("/proc/self/cgroup", "rb") as file:
+            groups = [os.fsdecode(line).rstrip("\n").split(":", 2)[1:] for line in file]
+    except OSError:
+        return []
+    return [
+        os.path.normpath(f"/sys/fs/cgroup/{controller}/{path}/{name}")
+        for controllers, group in groups
+        for controller in controllers.split(",")
+        for name in names.get(controller, "").split()
+        for path in {group, "/"}  # In a container, its group is mounted as the root.
+        if ".." not in path
+    ]
 
 
 def _add_own_python(found: GrantList, *, is_target: bool) -> None:

@@ -212,6 +212,8 @@ class FileRules:
                     parts = [part for part in pattern.split("/") if part not in ("", ".")]
                     # As well as at each exposed path, a pattern starts where any other path of a policy does.
                     start = "/" if pattern[0] == "/" else self.directory
+                    if pattern[1:3] == ":/" and _leads(parts, path.split("/")):  # From a drive, on Windows.
+                        return rule
                     if _leads(parts, below) or (
                         is_within(path, start) and _leads(parts, path[len(start) :].strip("/").split("/"))
                     ):
