@@ -236,6 +236,12 @@ def test_a_script_that_starts_python_is_learned_and_the_python_is_guarded(projec
     assert "python-import=ctypes" in project.pinfold("exec", "./start", "more", env=activated).stderr
 
 
+def test_the_python_that_a_command_may_start_has_its_packages(project):
+    command = ["--python-import=h11", "sh", "-c", f"{sys.executable} -c 'import h11; print(h11.__name__)'"]
+    assert project.pinfold("exec", "--python-api=ALLOW:process-exec", *command).stdout == "h11\n"
+    assert project.pinfold("exec", *command).stdout == ""
+
+
 def test_rules_that_nothing_will_enforce_are_named(project):
     assert project.pinfold("exec", "true").stderr == ""
     assert "nothing enforces python-import" in project.pinfold("exec", "--python-import=json", "true").stderr

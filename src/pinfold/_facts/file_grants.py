@@ -211,6 +211,7 @@ def _add_programs(found: GrantList, policy: "Policy", python: PythonInstallation
             python.executable,
         ):
             found.grant(path, "exec", "the system's programs")
+        _add_if_python(found, python.executable)
     for link in ("/bin", "/sbin"):
         found.resolve(link)
     found.grant(system_paths.PROGRAM_DATA, "read", "data of allowed programs")
