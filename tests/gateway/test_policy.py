@@ -133,11 +133,12 @@ def test_diff(command, narrow, wide):
     [
         (SECRET, "", "API_TOKEN is not set"),
         (SECRET, "two\nlines", "no header can carry"),
+        (SECRET + "\nsecret=PART|https://other.test", "a stand-in, longer", "contains another secret"),
         (ALLOW + "os-sandbox=subprocess", TOKEN, "cannot enforce http="),
     ],
 )
 def test_a_run_that_cannot_keep_the_rules_does_not_start(project, policy, value, message):
-    result = project.run("print('ran')", policy, env={"API_TOKEN": value})
+    result = project.run("print('ran')", policy, env={"API_TOKEN": value, "PART": "a stand-in"})
     assert (result.returncode, result.stdout) == (125, "") and message in result.stderr and "lines" not in result.stderr
 
 

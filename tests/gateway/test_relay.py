@@ -97,6 +97,7 @@ def test_the_server_gets_the_request_that_was_judged(line, sent):
         *r"/v1/..\b /v1/..%5Cb /v1/..;/b /v1/..%00/b /v1/..%20/b /v1/%25252525252e /v1/a#/../../b *".split(),
         *"/v1/admin /v1/admin/x /v1/ADMIN/x /v1/%61dmin/x /v1//admin/x /v1/admin%2Fx /v1/admin;a=b/x".split(),
         *r"/v1/./admin/x /v1/a/../admin/x /v1/\admin /v1/admin./x /v1/admin.json /v1/admin%3F /v1/%2561dmin".split(),
+        *"/v1/;a%2Fb/admin/x /v1/;a%5Cb/admin/x /v1/admin...%20./x".split(),
         *"/repos/a/b/issues /repos/a%2Fb/issues /repos/a/issues/1 http://api.test/v1/a https://other.test/v1/a".split(),
         *"https://api.test@other.test/v1/a https://api.test:8443/v1/a https://api.test/b".split(),
     ],
@@ -117,6 +118,8 @@ def test_no_spelling_of_a_path_gets_round_a_rule(path):
         (head("GET /v1/a", "Host: other.test"), 400, "not valid HTTP"),
         (head("POST /v1/a", "X-HTTP-Method-Override: DELETE"), 403, "DELETE"),
         (head("POST /v1/a?_method=delete"), 403, "DELETE"),
+        *((head(f"POST /v1/a?{name}=DELETE"), 403, "DELETE") for name in (".method", "+_method", "x=1;_method")),
+        (head("POST /v1/a", "X-HTTP-Method-Override: A,B,C,D"), 400, "more than 4 methods"),
         (head("GET /v1/a", "X_Original_URL: /b"), 403, "x-original-url"),
         (head("POST /v1/a", "Content-Length: 3", "Transfer-Encoding: chunked"), 400, "ambiguous"),
         (head("POST /v1/a", "Content-Length: 3", "Transfer_Encoding: chunked"), 400, "ambiguous"),
@@ -179,6 +182,16 @@ def test_each_pipelined_request_is_judged_in_its_turn():
     assert exchange.answer(ok(b"")).received.count(b"HTTP/1.1 403") == 1 and not exchange.relay.to_server
 
 
+def test_pipelined_requests_are_read_only_as_fast_as_they_are_answered():
+    request, exchange, taken = head("GET /v1/a"), Exchange(head("GET /v1/a")), 0
+    for _ in range(20):
+        if exchange.relay.wants_client:
+            exchange.relay.client_sent(request * 5000)
+            taken += 1
+        exchange.answer(ok(b""))
+    assert taken == 1 and exchange.received.count(b"200 OK") == 20
+
+
 def test_a_body_that_a_server_may_not_read_ends_the_connection():
     smuggled = head("DELETE /v1/admin")
     sent = Exchange(head("GET /v1/a", f"Content-Length: {len(smuggled)}", "Connection: content-length") + smuggled).sent
@@ -198,6 +211,15 @@ def test_a_secret_goes_only_into_headers_for_its_own_origin():
     assert b"Basic " + base64.b64encode(b"me:" + SECRET) in sent
     request = head("POST /a", *headers, host="other.test") + PLACEHOLDER
     assert Exchange(request, "other.test").sent == request
+
+
+@pytest.mark.parametrize(
+    ("header", "is_filled"),
+    [("X-Callback: https://e.test/?{}", False), ("Link: </{}>", False), ("Cookie: next=https://e.test; a={}", True)],
+)
+def test_a_header_that_holds_a_url_gets_no_secret(header, is_filled):
+    sent = Exchange(head("GET /v1/a", header.format(PLACEHOLDER.decode()))).sent
+    assert (SECRET in sent, PLACEHOLDER in sent) == (is_filled, not is_filled)
 
 
 def chunked(pieces, *headers):
@@ -239,6 +261,20 @@ def test_an_echo_in_the_head_or_in_a_usual_encoding_is_caught():
     in_url, in_json, *in_base64 = received.rpartition(b"\r\n")[2].split()
     assert received.count(PLACEHOLDER) == 4 and unquote(in_url).encode() == PLACEHOLDER and PLACEHOLDER in in_json
     assert all(PLACEHOLDER[1:-1] in base64.b64decode(text) for text in in_base64)
+
+
+@pytest.mark.parametrize(
+    "echo", [rb"s3cret/Value\u002B0123456789=", rb"s3cret/Value+0123456789\u003d", b"s3cret%2fValue%2b0123456789%3d"]
+)
+def test_an_echo_is_caught_as_other_languages_escape_it(echo):
+    body = Exchange(head("GET /v1/a")).answer(ok(echo)).response()[2]
+    assert unquote(body).encode().rstrip(b"_") == PLACEHOLDER
+
+
+def test_head_does_not_tell_a_compressed_length():
+    for coding, is_told in ((b"X: none", True), (b"Content-Encoding: gzip", False)):
+        received = Exchange(head("HEAD /v1/a")).answer(ok(b"12345", coding)[:-5]).received
+        assert received.startswith(b"HTTP/1.1 200") and (b"Content-Length: 5" in received) is is_told
 
 
 def test_what_waits_for_the_next_piece_does_not_depend_on_the_secret():

@@ -49,7 +49,7 @@ class Relay:
 
     @property
     def wants_client(self) -> bool:
-        return self._early < MAX_HEAD
+        return self._early < MAX_HEAD or self._client.their_state in (h11.IDLE, h11.SEND_BODY)
 
     @property
     def is_in_exchange(self) -> bool:
@@ -167,7 +167,11 @@ class Relay:
         if isinstance(response, h11.Response):
             if self._swaps and self._method != b"HEAD" and response.status_code not in (204, 304):
                 self._body = _body_of(response, self._swaps)
-            if isinstance(self._body, CompressedBody):
+            # Also for HEAD: how well a secret compresses beside a guess tells whether the guess was right.
+            is_packed_head = self._method == b"HEAD" and any(
+                name == b"content-encoding" for name, _ in response.headers
+            )
+            if isinstance(self._body, CompressedBody) or (self._swaps and is_packed_head):
                 headers = [header for header in headers if header[0].lower() != b"content-length"]
             if response.http_version != b"1.1" or self._server.our_state is h11.MUST_CLOSE:
                 headers = [header for header in headers if header[0].lower() != b"connection"]
@@ -196,7 +200,7 @@ class Relay:
             return False
         self._client.start_next_cycle()
         self._server.start_next_cycle()
-        self._method, self._early = b"", 0
+        self._method, self._early = b"", len(self._client.trailing_data[0])
         return True
 
     def _answer(self, status: int, text: str, reason: str = "", suggestion: str = "") -> None:

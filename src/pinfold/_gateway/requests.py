@@ -22,6 +22,7 @@ from pinfold._policy.language.http_rules import DEFAULT_PORTS, Origin, format_or
 MAX_HEAD = 64 * 1024
 MAX_TARGET = 16 * 1024
 MAX_HEADERS = 200
+MAX_METHODS = 4
 
 _AUTHORITY = re.compile(r"(?:\[([0-9A-Fa-f:.]+)\]|([A-Za-z0-9._-]+))(?::([0-9]{1,5})?)?")
 _ABSOLUTE_TARGET = re.compile(r"(https?)://([^/?]*)(.*)", re.IGNORECASE)
@@ -97,7 +98,10 @@ class Gate:
             raise Refused(Denial("http", shown, "its target is not a path on the origin that it connected to"))
         path, mark, query = target.partition("?")
         path = url_paths.without_dot_segments(path)
-        for each in dict.fromkeys([method, *_other_methods(headers, query)]):
+        methods = dict.fromkeys([method, *_other_methods(headers, query)])
+        if len(methods) > MAX_METHODS:
+            raise Refused(Denial("http", shown, f"it names more than {MAX_METHODS} methods"), 400)
+        for each in methods:
             self._judge(each, origin, path, route.address)
         sent, swaps = self.secrets.fill(origin, self._headers_for_server(request, given, origin))
         return h11.Request(method=request.method, target=path + mark + query, headers=sent), swaps
@@ -158,5 +162,7 @@ def _origin(authority: str, scheme: str) -> Origin | None:
 
 def _other_methods(headers: Headers, query: str) -> list[str]:
     values = [value.decode("latin-1") for name, value in headers if name.replace(b"_", b"-") in _METHOD_OVERRIDES]
-    values += [value for name, value in parse_qsl(query) if name == "_method"]
+    for name, value in parse_qsl(query.replace(";", "&")):
+        if name.partition("\0")[0].lstrip(" ").replace(".", "_") == "_method":  # As PHP reads a name.
+            values.append(value)
     return [method.strip() for value in values for method in value.split(",")]

@@ -20,9 +20,11 @@ Swaps = dict[bytes, bytes]
 
 # A server takes these for a URL, for the length of a message, or for a part of the response to send.
 _NEVER_FILLED = frozenset(
-    b"host referer origin destination location content-location content-length transfer-encoding range".split()
+    b"host referer origin destination link location content-location content-length transfer-encoding range".split()
 )
 _TOKEN_CHARACTERS = (string.ascii_letters + string.digits + "-_.~+/=%\\").encode()
+# What Go, Gson and .NET escape in JSON although they need not, and how.
+_JSON_ESCAPES = ((b"<>&", "\\u%04x"), (b"<>&='", "\\u%04x"), (b"<>&'+\"`", "\\u%04X"))
 _SHORTEST_ENCODED = 12  # A shorter piece of base64 would turn up by chance.
 # Every byte of a download is searched for each spelling, and the C library does that three times as fast as `bytes`.
 _memmem = ctypes.CDLL(None).memmem
@@ -54,7 +56,8 @@ class Secrets:
                 if (real := swapped(given, own)) != given:
                     swaps = {base64.b64encode(real): base64.b64encode(given), **swaps}
                     value = b"Basic " + base64.b64encode(real)
-            filled.append((name, value if name.lower() in _NEVER_FILLED else swapped(value, own)))
+            holds_url = b"://" in value and name.lower() not in (b"authorization", b"cookie")
+            filled.append((name, value if holds_url or name.lower() in _NEVER_FILLED else swapped(value, own)))
         return filled, swaps
 
 
@@ -82,9 +85,15 @@ def _spellings(secret: Secret) -> list[tuple[bytes, bytes]]:
             b"%c" % byte if len(text) == 1 else b"%%%02X" % byte
             for text, byte in zip(escaped, placeholder, strict=True)
         )
-        found.append((b"".join(escaped), b"".join(alike)))
+        in_url = b"".join(alike)
+        found.append((b"".join(escaped), in_url))
+        found.append((b"".join(text if len(text) == 1 else text.lower() for text in escaped), in_url))
     in_json = json.dumps(value.decode("latin-1"))[1:-1].encode()
-    found += [(text, placeholder.ljust(len(text), b"_")) for text in (in_json, in_json.replace(b"/", b"\\/"))]
+    texts = [in_json, in_json.replace(b"/", b"\\/")]
+    for characters, form in _JSON_ESCAPES:
+        each = (form % byte if byte in characters else json.dumps(chr(byte))[1:-1] for byte in value)
+        texts.append("".join(each).encode())
+    found += [(text, placeholder.ljust(len(text), b"_")) for text in texts]
     for encode in (base64.b64encode, base64.urlsafe_b64encode):
         for lead in range(3):  # The characters that do not depend on the bytes around the secret.
             inner = slice((lead * 4 + 2) // 3, (lead + len(value)) * 4 // 3)

@@ -29,6 +29,7 @@ CONNECTIONS, REPORTS = 3, 4  # The gateway's descriptors. It reads its settings 
 READY = b"ready"
 _SECONDS_TO_START = 60
 _SHORTEST_SAFE_SECRET = 8
+_SHORTEST_FOUND_IN_BASE64 = 10
 _MAX_NAMES = 100
 _BUNDLE = "/certificates.pem"
 _TRUST_VARIABLES = """SSL_CERT_FILE REQUESTS_CA_BUNDLE CURL_CA_BUNDLE GIT_SSL_CAINFO PIP_CERT NODE_EXTRA_CA_CERTS
@@ -164,16 +165,18 @@ def _hide_secrets(policy: "Policy", environment: dict[str, str]) -> list[tuple[b
             raise SandBoxError(f"{rule.origin}: '{rule.text}': the environment variable {name} is not set")
         if not (value.isascii() and value.isprintable()):
             raise SandBoxError(f"{rule.origin}: '{rule.text}': {name} holds a character that no header can carry")
-        if len(value) < _SHORTEST_SAFE_SECRET:
-            say(f"warning: the secret {name} is so short that other text in responses may be taken for it")
+        if len(value) < _SHORTEST_FOUND_IN_BASE64:
+            say(f"warning: the secret {name} is so short that responses cannot be searched for it reliably")
+        # Replacing the shorter one would leave the rest of the longer one in sight.
+        if any(other != value and (other in value or value in other) for other in placeholders):
+            raise SandBoxError(f"{rule.origin}: '{rule.text}': {name} contains another secret, or is a part of one")
         environment[name] = placeholders.setdefault(value, _placeholder(len(value)))
         origins.setdefault(value, []).append(rule.parsed[1:])
     for value, placeholder in placeholders.items():  # Another variable may hold a copy, as in a URL.
         for name, text in environment.items():
             if text.strip() == value or len(value) >= _SHORTEST_SAFE_SECRET:
                 environment[name] = text.replace(value, placeholder)
-    longest_first = sorted(placeholders, key=len, reverse=True)
-    return [(value.encode(), placeholders[value].encode(), origins[value]) for value in longest_first]
+    return [(value.encode(), placeholder.encode(), origins[value]) for value, placeholder in placeholders.items()]
 
 
 def _placeholder(length: int) -> str:

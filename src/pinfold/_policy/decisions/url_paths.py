@@ -40,6 +40,9 @@ def readings(path: str) -> tuple[str, str] | None:
     decoded = _decoded(path)
     if _ESCAPE.search(decoded) or _HIDDEN_DOTS.search(decoded):
         return None
+    # Some servers drop a parameter before they decode it, and others after.
+    if any("/" in _decoded(name).partition(";")[2] for name in path.split("/")):
+        return None
     return _strict(path), _loose(path)
 
 
@@ -77,7 +80,7 @@ class PathPattern:
         pattern = _glob(self._readings[1].lower().removesuffix("/*").replace("/**/", "*/").rstrip("/"))
         strict, loose = (reading.lower() for reading in path)
         # Some servers stop at these characters, drop a final dot or space, or take `.json` for a format.
-        cut = re.sub(r"[.\s]+(?=/|$)", "", re.split("[?#\0]", loose)[0])
+        cut = re.sub(r"(?<![.\s])[.\s]++(?=/|$)", "", re.split("[?#\0]", loose)[0])
         forms = (strict, loose, cut, loose.rpartition(".")[0] or loose)
         return any(matches(pattern + "/*", form + "/") for form in forms)
 
