@@ -11,6 +11,8 @@ import pytest
 
 import pinfold
 from pinfold import Interpreter, Policy
+from pinfold._workers.host.interpreter.workspace import copies
+from pinfold._workers.host.interpreter.workspace.directory import Workspace
 from support.project import eventually
 
 pytestmark = pytest.mark.kernel
@@ -105,6 +107,43 @@ def test_a_branch_is_no_way_round_the_policy(tmp_path):
         value(branch, "for name in ('private.txt', 'rules.txt', 'new.txt'): open(name, 'w').write('changed')")
         py.restore(branch.snapshot())
         assert contents(py) == {"private.txt": b"original", "rules.txt": b"original", "new.txt": b"changed"}
+
+
+def test_a_branch_cannot_replace_the_directory_of_a_protected_file(tmp_path):
+    for name in ("data/keep.txt", "data/loose.txt", "conf/secret"):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text("original")
+    rules = f"ignore={tmp_path}/conf/secret\nexpose-ro={tmp_path}/data/keep.txt\npython-import=os, shutil"
+    with Interpreter(Policy.parse(rules), workspace=tmp_path) as py, py.fork() as branch:
+        value(branch, "import os, shutil; shutil.rmtree('data'); shutil.rmtree('conf'); os.mkdir('e')")
+        value(branch, "open('e/keep.txt', 'w').write('changed'); os.symlink('e', 'data'); os.symlink('e', 'free')")
+        py.restore(branch.snapshot())
+    assert [(tmp_path / name).read_text() for name in ("data/keep.txt", "conf/secret")] == ["original"] * 2
+    assert (tmp_path / "free/keep.txt").read_text() == "changed"
+
+
+def test_saving_follows_no_link_in_any_workspace_of_the_family(agent, tmp_path):
+    (victim := tmp_path / "victim").write_text("original")
+    (tmp_path / "mine").symlink_to("work/planted")
+    with agent.fork() as branch:
+        value(branch, f"import os; os.symlink({str(tmp_path)!r}, {str(tmp_path / 'work/planted')!r})")
+        for interpreter, path in ((branch, "work/planted/victim"), (agent, "mine/victim")):
+            with pytest.raises(PermissionError, match="links in a workspace"):
+                interpreter.save(tmp_path / path)
+        branch.save(tmp_path / "work/state")
+        agent.load(tmp_path / "work/state")
+    assert victim.read_text() == "original"
+
+
+def test_shared_packages_do_not_keep_every_earlier_copy_alive(tmp_path, monkeypatch):
+    monkeypatch.setattr(copies, "MAX_COPY", 2500)
+    (tmp_path / ".packages").mkdir()
+    (tmp_path / "large").write_bytes(bytes(1000))
+    tree = None
+    for turn in range(8):
+        (tmp_path / f".packages/{turn}").write_text("x")
+        tree = copies.copy(Workspace.at(tmp_path), copies.nothing_is_off_limits, tree)
+    assert 1 < len({file.store for file in tree.entries[".packages"].entries.values()}) <= 3
 
 
 def test_a_run_that_must_be_killed_goes_back_to_the_last_snapshot(agent):

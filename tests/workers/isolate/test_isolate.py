@@ -9,6 +9,7 @@ import sys
 import textwrap
 import threading
 from pathlib import Path
+from xml.etree import ElementTree
 
 import pytest
 
@@ -47,6 +48,10 @@ PACKAGE = """
         def __repr__(self): return f"Box{tuple(self.items)}"
         __array_interface__ = {"data": (8, False), "shape": (1,), "typestr": "|u1"}
 
+    class Nosy:
+        def __eq__(self, other): return callable(other) and other()
+
+    def use(value, method, *args): return getattr(value, method)(*args)
     def apply(function, *args): return function(*args)
     def echo(value): return value
     def parse(line): raise ParseError(line)
@@ -175,6 +180,35 @@ def test_a_file_is_usable_during_its_call_and_grants_nothing_else(toy, tmp_path)
             with pytest.raises(OSError, match="no rule exposes it"):
                 toy.read(source.name)
         assert (tmp_path / "out").read_text() == "TEXT"
+
+
+def test_an_object_whose_write_takes_a_path_is_copied_and_not_lent(toy, tmp_path):
+    tree = ElementTree.ElementTree(ElementTree.Element("a"))
+    with pytest.raises(OSError, match="no rule makes it writable"):
+        toy.use(tree, "write", str(tmp_path / "victim"))
+    assert toy.use(tree, "getroot").tag == "a" and not (tmp_path / "victim").exists()
+
+
+def test_a_large_file_is_read_in_pieces(toy, tmp_path):
+    content = b"x" * (9 << 20) + b"\nrest"
+    (tmp_path / "large").write_bytes(content)
+    with open(tmp_path / "large", "rb") as file:
+        assert (toy.use(file, "readline"), toy.use(file, "read")) == (content[:-4], b"rest")
+        file.seek(0)
+        assert (toy.use(file, "read", 5 << 20), toy.use(file, "read")) == (content[: 5 << 20], content[5 << 20 :])
+        with pytest.raises(ValueError, match="at most"):
+            toy.use(file, "_call", "read", -1)
+
+
+def test_a_comparison_lends_nothing(toy):
+    calls, nosy = [], toy.Nosy()
+
+    def function():
+        calls.append(1)
+
+    assert (nosy == function, calls) == (False, [])
+    toy.use(nosy, "__eq__", function)
+    assert calls == [1]
 
 
 def test_a_buffer_can_be_read_later_but_written_only_during_its_call(toy):

@@ -32,6 +32,7 @@ SPECIAL_METHODS = [
     )
 ]
 FILE_METHODS = ("read", "readline", "write", "seek", "tell", "flush")
+FILE_PIECE = 2**22  # The most that the application reads at once for a package.
 
 
 class Operate(NamedTuple):

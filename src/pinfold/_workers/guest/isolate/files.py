@@ -1,10 +1,12 @@
 """What a package gets in place of the application's files and buffers."""
 
 import io
+import sys
 from collections.abc import Callable
 from typing import Any
 
 from pinfold._errors import SandBoxError
+from pinfold._workers.wire.isolate import FILE_PIECE
 
 
 class _RemoteFile:
@@ -27,10 +29,21 @@ class _RemoteFile:
         return self._abilities[2]
 
     def read(self, size: int | None = -1, /) -> Any:
-        return self._call("read", -1 if size is None else size)
+        return self._in_pieces("read", size)
 
     def readline(self, size: int | None = -1, /) -> Any:
-        return self._call("readline", -1 if size is None else size)
+        return self._in_pieces("readline", size)
+
+    def _in_pieces(self, method: str, size: int | None) -> Any:
+        is_to_the_end = size is None or size < 0
+        left, pieces = sys.maxsize if is_to_the_end else size or 0, []
+        while True:
+            pieces.append(piece := self._call(method, min(left, FILE_PIECE)))
+            left -= len(piece or "")
+            # A raw file may return less than was asked for before its end.
+            wants_more = len(piece or "") == FILE_PIECE or (method == "read" and piece and is_to_the_end)
+            if not (left and wants_more) or (method == "readline" and piece[-1:] in ("\n", b"\n")):
+                return piece if len(pieces) == 1 else pieces[0][:0].join(filter(None, pieces))
 
     def write(self, data: Any, /) -> Any:
         return self._call("write", data if isinstance(data, str) else bytes(data))

@@ -69,6 +69,11 @@ class Family:
             rules=[*policy.rules, *added], directory=policy.directory, sources=policy.sources, learning=policy.learning
         )
 
+    @property
+    def hostile_directories(self) -> list[Workspace]:
+        """Every member can write to every workspace of the family."""
+        return [each for each in (self._workspace, self._branches) if each]
+
     def new_workspace(self) -> Workspace:
         assert self._branches
         name = os.urandom(8).hex()
@@ -90,10 +95,13 @@ class Family:
     def off_limits(self, workspace: Workspace, source: Workspace) -> copies.IsOffLimits:
         """Under another path, a file that the policy hides could be read, and one that it protects could be changed."""
         if workspace is self._workspace and source is not workspace:
-            return lambda path: self._file_rules.deny_write(f"{workspace.path}/{path}")
+            return lambda path, is_link: (
+                self._file_rules.deny_write(f"{workspace.path}/{path}")
+                or (is_link and self._file_rules.deny_redirect(f"{workspace.path}/{path}"))
+            )
         if self._policy.rules_for("ignore"):
-            return lambda path: self._file_rules.is_hidden(f"{workspace.path}/{path}")
-        return lambda path: False
+            return lambda path, _: self._file_rules.is_hidden(f"{workspace.path}/{path}")
+        return copies.nothing_is_off_limits
 
     def close(self) -> None:
         self._is_closed = True

@@ -241,7 +241,7 @@ class Interpreter:
         seconds = time_limit(self._policy, check_timeout(timeout) or _SECONDS_TO_SAVE)
         with self._session.turn():
             self._session.ensure_state()
-            with saved_state.writing(path, self._session.workspace) as write:
+            with saved_state.writing(path, self._session.family.hostile_directories) as write:
                 lost = self._perform(Save(), {"write": write}, seconds).value
                 if type(lost) is not list or not all(isinstance(name, str) for name in lost):
                     raise SandBoxProtocolError("the sandbox sent an invalid result")
@@ -252,7 +252,7 @@ class Interpreter:
         from pinfold._workers.host.interpreter import saved_state
 
         seconds = time_limit(self._policy, check_timeout(timeout) or _SECONDS_TO_SAVE)
-        with self._session.turn(), saved_state.reading(path, self._session.workspace) as read:
+        with self._session.turn(), saved_state.reading(path, self._session.family.hostile_directories) as read:
             try:
                 self._perform(Load(), {"read": read}, seconds)
             except SandBoxError:

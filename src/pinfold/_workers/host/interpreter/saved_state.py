@@ -9,6 +9,7 @@ the rest   a pickle, as `guest/interpreter/saved_state.py` makes it
 """
 
 import contextlib
+import errno
 import hashlib
 import os
 import struct
@@ -25,15 +26,16 @@ _MAGIC = b"pinfold state\n\0\0"
 _HEADER = struct.Struct("<16sI32sQ32s")
 _PYTHON = str(sys.implementation.cache_tag).encode()
 _PIECE = 2**20
+_MAX_LINKS = 40  # As in the kernel.
 
 Path = str | os.PathLike[str]
 
 
 @contextlib.contextmanager
-def writing(path: Path, workspace: Workspace | None) -> Iterator[Callable[[object], None]]:
+def writing(path: Path, workspaces: list[Workspace]) -> Iterator[Callable[[object], None]]:
     """Gives a function that takes the pieces. The file is replaced only if the block ends well and all were written."""
     digest, failures = hashlib.sha256(), []
-    with _parent_of(path, workspace) as (parent, name), directory.replacing(parent, name, 0o600) as descriptor:
+    with _parent_of(path, workspaces) as (parent, name), directory.replacing(parent, name, 0o600) as descriptor:
         with open(descriptor, "wb", closefd=False) as file:
 
             def write(piece: object) -> None:
@@ -59,10 +61,10 @@ def writing(path: Path, workspace: Workspace | None) -> Iterator[Callable[[objec
 
 
 @contextlib.contextmanager
-def reading(path: Path, workspace: Workspace | None) -> Iterator[Callable[[int], bytes]]:
+def reading(path: Path, workspaces: list[Workspace]) -> Iterator[Callable[[int], bytes]]:
     """Checks the whole file, and gives a function that returns the next piece."""
     with (
-        _parent_of(path, workspace) as (parent, name),
+        _parent_of(path, workspaces) as (parent, name),
         directory.open_file(parent, name) as (descriptor, status),
         open(descriptor, "rb", closefd=False) as file,
     ):
@@ -94,15 +96,22 @@ def _fault(read: Callable[[int], bytes], file_size: int) -> str:
 
 
 @contextlib.contextmanager
-def _parent_of(path: Path, workspace: Workspace | None) -> Iterator[tuple[int, str]]:
-    """The application's own links are followed, up to the workspace. There the code could have made one."""
-    names = os.path.join(os.getcwd(), path).split("/")
-    for count in range(1, len(names) + 1):
-        reached = os.path.realpath("/".join(names[:count]) or "/")
-        if workspace and reached == workspace.path and names[count : count + 1] != [".."]:
-            with workspace.parent_of("/".join(names[count:])) as found:
-                yield found
-            return
+def _parent_of(path: Path, workspaces: list[Workspace]) -> Iterator[tuple[int, str]]:
+    """The application's own links are followed, up to a workspace. There the code could have made one."""
+    reached, names, links = "/", os.path.join(os.getcwd(), path).split("/"), 0
+    while names:
+        step = os.path.normpath(os.path.join(reached, names.pop(0)))
+        if os.path.islink(step):
+            if (links := links + 1) > _MAX_LINKS:
+                raise OSError(errno.ELOOP, os.strerror(errno.ELOOP), os.fspath(path))
+            reached, names = "/", os.path.join(reached, os.readlink(step)).split("/") + names
+            continue
+        reached = step
+        for workspace in workspaces:
+            if reached == workspace.path and names[:1] != [".."]:
+                with workspace.parent_of("/".join(names)) as found:
+                    yield found
+                return
     parent, name = os.path.split(reached)
     try:
         with directory.open_directory(None, parent) as descriptor:

@@ -10,7 +10,7 @@ from typing import Any
 from pinfold._errors import SandBoxProtocolError
 from pinfold._workers.wire.fingerprint import ATOMS
 from pinfold._workers.wire.format import MAX_SIZE
-from pinfold._workers.wire.isolate import FILE_METHODS, BufferOf, FileOf, FunctionOf
+from pinfold._workers.wire.isolate import FILE_METHODS, FILE_PIECE, BufferOf, FileOf, FunctionOf
 
 _numbers = itertools.count()  # No name is used twice, so a package that keeps one cannot reach a later call's.
 
@@ -31,7 +31,7 @@ class Loans:
         if inspect.isroutine(value) or isinstance(value, functools.partial):
             self.offered[name] = value
             return FunctionOf(name)
-        if isinstance(value, io.IOBase) or _can(value, "read") or _can(value, "write"):
+        if _is_file(value):
             return self._lend_file(name, value)
         if callable(value):
             self.offered[name] = value
@@ -65,6 +65,15 @@ class Loans:
                     raise SandBoxProtocolError("the sandbox sent an invalid buffer")
 
 
+def would_be_lent(value: object) -> bool:
+    return _is_file(value) or (callable(value) and not isinstance(value, type))
+
+
+def _is_file(value: object) -> bool:
+    """`read` or `write` alone proves nothing: those of ElementTree, ZipFile and ConfigParser take a path."""
+    return isinstance(value, io.IOBase) or (_can(value, "tell") and (_can(value, "read") or _can(value, "write")))
+
+
 def members_of(value: object) -> set[int]:
     """The ids of what it holds in built-in containers. Only those are lent: an object is copied whole."""
     seen: set[int] = set()
@@ -87,6 +96,6 @@ def _use_file(file: Any, method: str, /, *args: object) -> object:
         raise TypeError(f"{method}() takes a number, text or bytes")
     if method in ("read", "readline"):
         (size,) = args
-        if isinstance(size, int) and not 0 <= size <= MAX_SIZE:  # Python would allocate whatever is asked for.
-            args = ()
+        if not (isinstance(size, int) and 0 <= size <= FILE_PIECE):
+            raise ValueError(f"{method}() takes a size of at most {FILE_PIECE:,}")
     return None if method == "flush" and not _can(file, method) else getattr(file, method)(*args)

@@ -17,7 +17,7 @@ from pinfold._workers.host.channel import Message
 from pinfold._workers.host.deadlines import deadline
 from pinfold._workers.host.isolate.exceptions import ExceptionClasses
 from pinfold._workers.host.isolate.handles import Reference, make_handle, reference_of
-from pinfold._workers.host.isolate.lending import Loans, members_of
+from pinfold._workers.host.isolate.lending import Loans, members_of, would_be_lent
 from pinfold._workers.host.limits import name_limit, time_limit
 from pinfold._workers.host.results import value_of
 from pinfold._workers.host.scopes import policy_for_new_sandbox
@@ -30,12 +30,14 @@ from pinfold._workers.wire.error_description import outline
 from pinfold._workers.wire.fingerprint import ATOMS
 from pinfold._workers.wire.format import Record
 from pinfold._workers.wire.framing import Parts, frame_request
-from pinfold._workers.wire.isolate import EXCEPTION_CLASS, OBJECT, Import, ObjectOf, Operate, PathOf
+from pinfold._workers.wire.isolate import EXCEPTION_CLASS, OBJECT, SPECIAL_METHODS, Import, ObjectOf, Operate, PathOf
 from pinfold._workers.wire.tables import Tables
 
 _SERVICE = "pinfold._workers.guest.isolate.service"
 _SHUTDOWN_SECONDS = 5.0
 _MAX_NAME = 200
+# Python makes these calls by itself, as in `result in (None, function)`, so they lend nothing.
+_COMPARISONS = frozenset(f"__{name}__" for name in "eq ne lt le gt ge".split())
 _NO_LONGER_LENT = (
     "a file or callback of the application can be used only during the call that it was passed to; "
     "to let the package read a file later, pass io.BytesIO(file.read())"
@@ -110,6 +112,8 @@ class _Package:
             worker.sandbox.close()
 
     def operate(self, method: str, target: object, args: tuple[object, ...], kwargs: dict[str, object]) -> Any:
+        if method in _COMPARISONS and args and reference_of(args[0]) is None and would_be_lent(args[0]):
+            return NotImplemented
         with self._lock:
             if self._worker and not self._calls and not self._worker.is_alive:
                 self.close(0)
@@ -119,7 +123,7 @@ class _Package:
             if ATOMS.issuperset(map(type, (*args, *kwargs.values()))):
                 pickled: Pickled = [pickle.dumps((args, kwargs))]
             else:
-                pickled = self._pack((args, kwargs), loans, may_write_back=True)
+                pickled = self._pack((args, kwargs), None if method in _COMPARISONS else loans, may_write_back=True)
             released = [self._released.popleft() for _ in range(len(self._released))]
             if not self._calls:
                 worker.sandbox.restart_cpu_count()
@@ -134,11 +138,11 @@ class _Package:
                 self._calls.pop()
             return self._read_answer(message, loans, raised)
 
-    def _pack(self, value: object, loans: Loans, *, may_write_back: bool) -> Pickled:
+    def _pack(self, value: object, loans: Loans | None, *, may_write_back: bool) -> Pickled:
         members = members_of(value)
 
         def substitute(found: object) -> tuple[Any, ...] | None:
-            if (instead := self._stand_in(found)) is None and id(found) in members:
+            if (instead := self._stand_in(found)) is None and loans and id(found) in members:
                 return loans.lend(found, may_write_back=may_write_back)
             return instead
 
@@ -229,7 +233,7 @@ class _Package:
     def _handle(self, record: Record, tables: Tables) -> object:
         match record.name, record.content:
             case name, (int(number), str(type_name), int(methods), int() | None as hashed, plain, bool(is_lasting)) if (
-                name == OBJECT
+                name == OBJECT and 0 <= methods < 1 << len(SPECIAL_METHODS)
             ):
                 pass
             case _:

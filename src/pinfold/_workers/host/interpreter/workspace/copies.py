@@ -20,7 +20,11 @@ from pinfold._workers.wire.interpreter import PACKAGES
 MAX_COPY = 2**30  # Bytes. The holes of a sparse file count.
 _PIECE = 2**20
 
-IsOffLimits = Callable[[str], object]  # Takes a path in the workspace.
+IsOffLimits = Callable[[str, bool], object]  # Takes a path in the workspace, and whether a link is to be put there.
+
+
+def nothing_is_off_limits(path: str, is_link: bool) -> bool:
+    return False
 
 
 class _Store:
@@ -77,13 +81,14 @@ class _Copier:
         self._is_off_limits = is_off_limits
         self._budget = Budget()
         self._store = _Store()
+        self._shared: set[_Store] = set()
         self._size = 0
 
     def directory(self, descriptor: int, prefix: str, earlier: object) -> Directory:
         tree = Directory(os.fstat(descriptor).st_mode & 0o777, {})
         for name, status in directory.entries(descriptor, prefix, self._budget):
             path, known = prefix + name, earlier.entries.get(name) if isinstance(earlier, Directory) else None
-            if self._is_off_limits(path):
+            if self._is_off_limits(path, False):
                 continue
             with contextlib.suppress(FileNotFoundError):
                 if stat.S_ISDIR(status.st_mode):
@@ -92,12 +97,19 @@ class _Copier:
                 elif stat.S_ISLNK(status.st_mode):
                     tree.entries[name] = target = os.readlink(name, dir_fd=descriptor)
                     self._budget.charge("." * len(target))
-                elif isinstance(known, File) and _is_unchanged_package(path, known, status):
+                elif isinstance(known, File) and _is_unchanged_package(path, known, status) and self._share(known):
                     self._count(known.size)
                     tree.entries[name] = known
                 elif stat.S_ISREG(status.st_mode):
                     tree.entries[name] = self._file(descriptor, name)
         return tree
+
+    def _share(self, file: File) -> bool:
+        """One shared file keeps its whole store alive, so those of earlier copies must not pile up."""
+        if file.store not in self._shared and sum(store.size for store in (*self._shared, file.store)) > MAX_COPY:
+            return False
+        self._shared.add(file.store)
+        return True
 
     def _file(self, parent: int, name: str) -> File:
         with directory.open_file(parent, name) as (descriptor, status):
@@ -123,10 +135,10 @@ def _is_unchanged_package(path: str, file: File, status: os.stat_result) -> bool
 def write(tree: Directory, target: int, prefix: str, is_off_limits: IsOffLimits, budget: Budget | None) -> None:
     """What the tree lacks is removed from the target, within the `budget`. Without one it stays."""
     for name, _ in directory.entries(target, "", budget) if budget else ():
-        if name not in tree.entries and not is_off_limits(prefix + name):
-            directory.remove(target, name, budget)
+        if name not in tree.entries and not is_off_limits(prefix + name, False):
+            _remove(target, name, prefix + name, is_off_limits, budget)
     for name, wanted in tree.entries.items():
-        if is_off_limits(path := prefix + name):
+        if is_off_limits(path := prefix + name, isinstance(wanted, str)):
             continue
         try:
             present = os.lstat(name, dir_fd=target)
@@ -141,14 +153,29 @@ def write(tree: Directory, target: int, prefix: str, is_off_limits: IsOffLimits,
                 write(wanted, inner, path + "/", is_off_limits, budget)
                 os.fchmod(inner, wanted.mode)
         elif isinstance(wanted, str):
-            if present:
-                directory.remove(target, name, budget)
-            os.symlink(wanted, name, dir_fd=target)
+            if not present or _remove(target, name, path, is_off_limits, budget):
+                os.symlink(wanted, name, dir_fd=target)
         elif not (present and (_is_unchanged_package(path, wanted, present) or _rewrite(wanted, target, name, path))):
-            if present:
-                directory.remove(target, name, budget)
-            with directory.open_file(target, name, os.O_WRONLY | os.O_CREAT | os.O_EXCL) as (descriptor, _):
-                _fill(descriptor, wanted)
+            if not present or _remove(target, name, path, is_off_limits, budget):
+                with directory.open_file(target, name, os.O_WRONLY | os.O_CREAT | os.O_EXCL) as (descriptor, _):
+                    _fill(descriptor, wanted)
+
+
+def _remove(parent: int, name: str, path: str, is_off_limits: IsOffLimits, budget: Budget | None) -> bool:
+    """Whether it is gone. A directory stays if something in it is off limits."""
+    if is_off_limits is nothing_is_off_limits or not stat.S_ISDIR(os.lstat(name, dir_fd=parent).st_mode):
+        directory.remove(parent, name, budget)
+        return True
+    budget = budget or directory.removal_budget()
+    with directory.open_directory(parent, name, unlock=True) as inner:
+        names = [each for each, _ in directory.entries(inner, path + "/", budget)]
+        removed = [
+            not is_off_limits(f"{path}/{each}", False) and _remove(inner, each, f"{path}/{each}", is_off_limits, budget)
+            for each in names
+        ]
+    if all(removed):
+        os.rmdir(name, dir_fd=parent)
+    return all(removed)
 
 
 def _rewrite(file: File, parent: int, name: str, path: str) -> bool:

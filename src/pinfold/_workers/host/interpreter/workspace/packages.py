@@ -73,7 +73,7 @@ def install(requirements: list[str], workspace: Workspace, until: float) -> list
             raise SandBoxError("install needs pip in the application's environment, or uv on PATH")
         if missing:
             _run([*command, "--no-deps", "--target", staging, "--", *check_requirements(missing)], until)
-            _add(copies.copy(Workspace.at(staging), lambda path: False), workspace)
+            _add(copies.copy(Workspace.at(staging), copies.nothing_is_off_limits), workspace)
     return sorted(missing)
 
 
@@ -107,7 +107,7 @@ def _add(tree: copies.Directory, workspace: Workspace) -> None:
                 directory.remove(packages, name)
         with contextlib.suppress(FileNotFoundError):
             directory.remove(packages, "__pycache__")
-        copies.write(tree, packages, PACKAGES + "/", lambda path: False, None)
+        copies.write(tree, packages, PACKAGES + "/", copies.nothing_is_off_limits, None)
 
 
 def _project(name: str) -> str:
