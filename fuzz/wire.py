@@ -31,12 +31,13 @@ with atheris.instrument_imports(include=["pinfold"]):
     from pinfold._workers.host import logs, results
     from pinfold._workers.host.channel import Message
     from pinfold._workers.host.interpreter import interpreter
-    from pinfold._workers.wire import dataframes, format  # noqa: F401
+    from pinfold._workers.wire import format
     from pinfold._workers.wire.decode import decode
     from pinfold._workers.wire.encode import encode
     from pinfold._workers.wire.error_description import describe
     from pinfold._workers.wire.error_rebuilding import rebuild
     from pinfold._workers.wire.protocol import Answer
+    from pinfold._workers.wire.values import dataframes  # noqa: F401
 
 
 class Colour(enum.Enum):

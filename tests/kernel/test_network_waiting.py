@@ -58,6 +58,7 @@ def test_send_timeouts_are_honoured(box, full_servers):
             "assert 0 < impatient(sender).sendmsg([bytes(2**23)]) < 2**23",
             "ends_with(errno.EAGAIN, lambda: sender.sendmsg([b'x']))",
         ],
+        env={"TMPDIR": "/tmp"},  # A socket's path has at most 107 bytes.
     )
 
 
@@ -153,7 +154,8 @@ def test_no_connect_returns_unconnected_under_signals(project, provider, layer):
         print("all connected")
     """
     policy = "python-import=@stdlib\npython-api=ALLOW:signal.setitimer\nnet=ALLOW|*|127.0.0.1|0|IN"
-    assert project.run(code, f"{policy}\npy-sandbox={layer}", provider=provider).output == "all connected"
+    short = {"TMPDIR": "/tmp"}  # A socket's path has at most 107 bytes.
+    assert project.run(code, f"{policy}\npy-sandbox={layer}", provider=provider, env=short).output == "all connected"
 
 
 def test_a_send_that_a_signal_cuts_short_repeats_nothing(one_box):

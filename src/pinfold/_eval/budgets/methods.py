@@ -6,6 +6,7 @@ A guard is called as `guard(method, receiver, *args, **kwargs)`, where `method` 
 import codecs
 from collections import Counter, deque
 from collections.abc import Callable
+from io import StringIO
 from types import MethodType
 from typing import Any
 
@@ -97,6 +98,17 @@ def _extend(method: Any, receiver: Any, iterable: Any, /) -> Any:
 
 def _iterate(method: Any, receiver: Any, /) -> Any:
     return metered(method())
+
+
+def _written(stream: Any, text: Any) -> Any:
+    """A StringIO only refers to what is written, and allocates all of it at once when it is read."""
+    if issubclass(type(stream), StringIO):
+        reserve(StringIO.tell(stream) + size_of(text))
+    return piece(text)
+
+
+def _write_lines(method: Any, stream: Any, lines: Any, /) -> Any:
+    return method(_written(stream, line) for line in timed_loop(lines))
 
 
 def _seek(method: Any, stream: Any, /, *args: Any) -> Any:
@@ -204,12 +216,8 @@ def _build() -> dict[tuple[str, str], Guard]:
         (_NUMBERS, "__round__", _round),
         (["_csv.writer"], "writerow", lambda method, _, row, /: method(shown(row))),
         (["_csv.writer"], "writerows", lambda method, _, rows, /: method(map(shown, timed_loop(rows)))),
-        (
-            ["_io._IOBase", "_io.BytesIO"],
-            "writelines",
-            lambda method, _, lines, /: method(map(piece, timed_loop(lines))),
-        ),
-        (_STREAMS, "write", _extend),
+        (["_io._IOBase", "_io.BytesIO"], "writelines", _write_lines),
+        (_STREAMS, "write", lambda method, stream, text, /: method(_written(stream, text))),
         (_STREAMS, "seek", _seek),
         (["fractions.Fraction"], "limit_denominator", _limit_denominator),
         (_RANDOM, "shuffle", _shuffle),

@@ -3,6 +3,7 @@
 import builtins
 import math
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 
 from pinfold._eval.budgets import iterators, methods, operators
@@ -94,8 +95,8 @@ def _stand_ins(attributes: Attributes, run_text: RunText) -> dict[str, Any]:
         return guarded_getattr(value, name, attributes) is not attributes
 
     def guarded_print(*values: Any, sep: Any = " ", end: Any = "\n", file: Any = None, flush: Any = False) -> None:
-        if file is not None:
-            attributes.read(file, "write")
+        if (stream := file) is not None:  # Its `write` may have a guard.
+            file = SimpleNamespace(write=attributes.read(stream, "write"), flush=lambda: stream.flush())
         reserve(text_size(values) + size_of(sep) * len(values))
         print(*values, sep=sep, end=end, file=file, flush=flush)
 

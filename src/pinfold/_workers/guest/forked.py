@@ -14,7 +14,7 @@ from pinfold._workers.guest import main
 # What nearly every sandbox loads. Here it is loaded once, and shared.
 _OWN = """_python.traps _python.accounts _python.calls.guard _python.denials _python.files.guard _python.network.guard
     _python.imports.statements _python.imports.refusals _python.network.socket_module _workers.guest.calls
-    _workers.guest.interpreter.service _workers.wire.kinds""".split()
+    _workers.guest.interpreter.service _workers.wire.values.kinds""".split()
 for _name in (*(f"pinfold.{name}" for name in _OWN), "msgspec", "traceback"):
     __import__(_name)
 

@@ -29,7 +29,7 @@ from pinfold._workers.wire.protocol import COMMAND, REPLY, Answer, Command, Setu
 START_SECONDS = 60.0  # For starting, and for the imports before a first call.
 CALLS = "pinfold._workers.guest.calls"  # The service that calls functions.
 # What a worker loads on first use. A sandbox whose workers serve only once preloads it.
-FOR_RESULTS = ("msgspec", "pinfold._workers.wire.kinds", "traceback")
+FOR_RESULTS = ("msgspec", "pinfold._workers.wire.values.kinds", "traceback")
 _OBEY_SECONDS = 5.0
 _OBEY_SECONDS_WHEN_ALONE = 1.0  # Then closing the sandbox harms no other call.
 

@@ -8,8 +8,8 @@ import msgspec
 from pinfold._errors import SandBoxProtocolError
 from pinfold._workers.wire import format
 from pinfold._workers.wire.format import Malformed, Record
-from pinfold._workers.wire.kinds import find_kind
 from pinfold._workers.wire.tables import KEYS_BETWEEN_CHECKS, Tables
+from pinfold._workers.wire.values.kinds import find_kind
 
 # What is charged against MAX_DECODED.
 _COST_OF_BODY_BYTE = 3  # Beyond the byte itself: one wide character makes a whole string four bytes a character.
@@ -129,7 +129,7 @@ class _Decoder:
         return self.payload[start : self.end]
 
     def array(self, dtype: object, *shape: int) -> object:
-        from pinfold._workers.wire import arrays
+        from pinfold._workers.wire.values import arrays
 
         extent, blob = arrays.extent(shape), self.blob()
         if not blob:

@@ -105,7 +105,7 @@ class Encoder:
     def add_array(self, value: Any, depth: int) -> bool:
         if type_name(type(value)) not in ("numpy.ndarray", "numpy.memmap", "numpy.matrix"):
             return False
-        from pinfold._workers.wire import arrays
+        from pinfold._workers.wire.values import arrays
 
         if not arrays.is_plain(value):
             return False
@@ -135,7 +135,7 @@ class Encoder:
         return True
 
     def add_by_ancestry(self, value: Any, depth: int) -> None:
-        from pinfold._workers.wire.kinds import find_kind
+        from pinfold._workers.wire.values.kinds import find_kind
 
         for cls in type(value).__mro__:
             if cls in _PLAIN and (cls is memoryview or cls is not type(value)):

@@ -11,7 +11,7 @@ from pinfold._workers.wire import format
 from pinfold._workers.wire.encode import Encoder, type_name
 from pinfold._workers.wire.framing import Parts
 from pinfold._workers.wire.isolate import EXCEPTION_CLASS, OBJECT, SPECIAL_METHODS
-from pinfold._workers.wire.kinds import find_kind
+from pinfold._workers.wire.values.kinds import find_kind
 
 # An instance of a subclass of these crosses both ways at once: as the plain value, with a handle for the rest.
 _PLAIN: dict[type, Any] = {str: str.__str__, int: int.__index__, float: float.__float__, bytes: bytes, tuple: tuple}

@@ -15,7 +15,7 @@ from typing import Any
 
 from pinfold._policy import Policy
 from pinfold._policy.review.risks import is_secret_variable
-from pinfold._workers.wire.kinds import find_kind
+from pinfold._workers.wire.values.kinds import find_kind
 
 _SHORTEST_SECRET = 8  # A shorter value, such as "true", would be found by chance.
 _ATOMS = frozenset({type(None), bool, int, float, str, bytes})

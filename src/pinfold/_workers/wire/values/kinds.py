@@ -4,7 +4,7 @@ import collections
 import datetime as dt
 
 from pinfold._workers.wire.format import Malformed
-from pinfold._workers.wire.kind import ZONE, Kind, build_zone, split_zone
+from pinfold._workers.wire.values.kind import ZONE, Kind, build_zone, split_zone
 
 _MAX_EXPONENT = 100_000  # Turning 1e999999999 into an int, as a validator might, would take hours.
 _MAX_FRACTION_BITS = 16_384  # Reducing a fraction takes quadratic time.
@@ -108,11 +108,11 @@ KINDS = {
 
 def find_kind(name: str) -> Kind | None:
     if name.startswith("numpy."):
-        from pinfold._workers.wire import arrays
+        from pinfold._workers.wire.values import arrays
 
         return arrays.KINDS.get(name)
     if name.startswith("pandas."):
-        from pinfold._workers.wire import dataframes
+        from pinfold._workers.wire.values import dataframes
 
         return dataframes.KINDS.get(name)
     return KINDS.get(name)

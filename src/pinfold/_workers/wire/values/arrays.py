@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from pinfold._workers.wire.format import Malformed, Unsendable
-from pinfold._workers.wire.kind import Kind
+from pinfold._workers.wire.values.kind import Kind
 
 Array = np.ndarray[Any, Any]
 

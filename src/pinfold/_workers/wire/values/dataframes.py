@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 
 from pinfold._workers.wire.format import Malformed, Unsendable
-from pinfold._workers.wire.kind import ZONE, Kind, Zone, build_zone, split_zone
+from pinfold._workers.wire.values.kind import ZONE, Kind, Zone, build_zone, split_zone
 
 _NUMBERS = [f"{sign}Int{bits}" for sign in ("", "U") for bits in (8, 16, 32, 64)]
 _ARROW_TEXT = {"str": "str", "string": "string[pyarrow]"}

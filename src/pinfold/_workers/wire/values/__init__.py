@@ -1,0 +1,1 @@
+"""The types beyond the built-in ones that can cross, and how each is taken apart and put together."""
