@@ -101,6 +101,7 @@ def with_restricted_python() -> Iterator[Evaluate]:
 def with_simpleeval() -> Iterator[Evaluate]:
     import simpleeval
 
+    simpleeval.MAX_POWER = float("inf")  # Its default refuses some of the generated formulas.
     evaluator = simpleeval.SimpleEval(functions={"len": len, "max": max})
 
     def evaluate(source: str, names: dict[str, Any], mode: str) -> Any:

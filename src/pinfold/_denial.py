@@ -62,7 +62,8 @@ class Denial:
         return f"Denial{self.to_data()!r}"
 
     def __str__(self) -> str:
-        text = printable(f"cannot {_VERBS.get(self.action, self.action)} '{self.target}': {self.reason}")
+        attempt = f"cannot {_VERBS.get(self.action, self.action)} '{self.target}'"
+        text = printable(f"{'a limit was reached' if self.action == 'limit' else attempt}: {self.reason}")
         return f"{text}\n  to allow it, add: {printable(self.suggestion)}" if self.suggestion else text
 
 

@@ -50,7 +50,7 @@ time.sleep(20)""",
     "prints": ("limit-output", "for _ in range(200): print('x' * 2**20)"),
 }
 # The preset's own limits would take minutes and gigabytes to reach.
-TIGHTER = """limit-time=20s limit-cpu=3s limit-memory=300MB limit-disk=100MB limit-file-size=30MB
+TIGHTER = """limit-cpu=3s limit-memory=300MB limit-disk=100MB limit-file-size=30MB
     net=ALLOW|tcp|127.0.0.1|0|IN""".split()
 
 
@@ -60,8 +60,10 @@ def watch_memory():
     os._exit(99)  # Every sandbox dies with the application.
 
 
-def run_away(template, source):
-    with pinfold.Interpreter(pinfold.Policy.parse("\n".join(["preset=agent", *TIGHTER])), template=template) as python:
+def run_away(template, limit, source):
+    # On a busy machine, a short time limit would stop the others before they reach their own limit.
+    rules = ["preset=agent", *TIGHTER, "limit-time=10s" if limit == "limit-time" else "limit-time=200s"]
+    with pinfold.Interpreter(pinfold.Policy.parse("\n".join(rules)), template=template) as python:
         result = python.run(source)
     return " ".join(map(str, [result.error, *result.denials, "limit-output" * result.truncated]))[:400]
 
@@ -91,7 +93,7 @@ def main(count):
             python.run(f"import pandas; table = pandas.DataFrame({{'value': [{number}] * 3}})")
         quiet, crowded = list(ask_each(bystanders)), []
         with concurrent.futures.ThreadPoolExecutor(len(RUNAWAYS)) as pool:
-            runs = {way: pool.submit(run_away, template, source) for way, (_, source) in RUNAWAYS.items()}
+            runs = {way: pool.submit(run_away, template, *runaway) for way, runaway in RUNAWAYS.items()}
             while not crowded or not all(run.done() for way, run in runs.items() if way != "sleeps"):
                 crowded += ask_each(bystanders)
     return {

@@ -23,6 +23,7 @@ from pinfold import Policy
 from pinfold.integrations.ray import RayExecutor
 from support.manual import ROOT, blocks
 from support.offline import NO_REPORTING
+from support.processes import status
 from support.project import eventually
 
 ADDRESS = "127.0.0.1:6379"  # The network namespace is this suite's own.
@@ -55,6 +56,13 @@ def command_line(pid):
     return ""
 
 
+def is_template(pid):
+    """A Ray worker keeps a template for later tasks. It runs no task itself, and dies with the worker."""
+    with contextlib.suppress(OSError):
+        return "template_process" in command_line(pid) and command_line(status(pid, "PPid")).startswith("ray::")
+    return False
+
+
 class Node:
     def __init__(self, name, folder, *options, wrapper=()):
         self.name = name
@@ -80,7 +88,8 @@ class Node:
         return RayExecutor(Policy.parse(policy), timeout=timeout, ray_options=options)
 
     def sandboxed(self):
-        return [pid for pid in descendants(self.process.pid) if "pinfold._workers.guest." in command_line(pid)]
+        ours = [pid for pid in descendants(self.process.pid) if "pinfold._workers.guest." in command_line(pid)]
+        return [pid for pid in ours if not is_template(pid)]
 
     def kill(self):
         """Ray's processes only. The sandboxes have to die by themselves."""
