@@ -5,6 +5,7 @@ FUZZ_SECONDS ?= 600
 
 BIN := $(abspath $(VENV))/bin
 INSTALLED := $(VENV)/.installed
+CHECK_PYTHON = $(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Pinfold needs Python 3.11 or later: set PYTHON")'
 
 .PHONY: setup setup-integrations setup-slow demo test test-slow lint bench stress fuzz old-kernel windows
 
@@ -14,7 +15,7 @@ setup: $(INSTALLED)
 
 # Before 25.2, pip writes commands that import `re`, which slows every start.
 $(INSTALLED): pyproject.toml
-	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Pinfold needs Python 3.11 or later: set PYTHON")'
+	@$(CHECK_PYTHON)
 	$(PYTHON) -m venv "$(VENV)"
 	"$(BIN)/python" -m pip install --quiet 'pip>=25.2'
 	"$(BIN)/python" -m pip install --quiet --editable '.[dev]'
@@ -26,8 +27,9 @@ setup-integrations: setup
 setup-slow: setup
 	"$(BIN)/uv" pip install --quiet --compile-bytecode --python "$(BIN)/python" --editable '.[dev-integrations,dev-slow]'
 
-demo: setup
-	@PATH="$(BIN):$$PATH" sh examples/demo/run.sh
+demo:
+	@$(CHECK_PYTHON)
+	@PYTHON="$(PYTHON)" sh examples/demo/run.sh
 
 test: setup
 	"$(BIN)/python" -m pytest --quiet --numprocesses auto --dist worksteal -m "not slow" $(TESTS)
