@@ -5,6 +5,8 @@ import pytest
 from support.manual import follow
 
 PAGES = [
+    "README.md",
+    "docs/tutorial.md",
     "docs/policy.md",
 ]
 

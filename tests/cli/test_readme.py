@@ -1,34 +1,43 @@
-"""The README's examples do what it says."""
+"""The README's examples that need files or programs of the reader's own. test_manual.py follows the rest."""
 
+import json
 import re
-from pathlib import Path
 
 import pytest
 
-README = (Path(__file__).parents[2] / "README.md").read_text()
+from support.manual import blocks
+
 pytestmark = pytest.mark.kernel
-
-
-def _block(language):
-    return re.search(rf"```{language}\n(.*?)```", README, re.DOTALL)[1]
-
-
-def test_the_refusal_is_the_real_one(project):
-    project.write(".py-sandboxes", "expose-ro=./data\n")
-    project.write("data/sales.csv")
-    project.write("report.py", "open('data/report.csv', 'w')")
-    assert project.pinfold("run", "report.py").stderr.endswith(_block("console").partition("\n")[2])
 
 
 def test_a_learned_policy_is_checked_and_replays(project):
     project.write("data/sales.csv", "north")
     project.write("app.py", "print(open('data/sales.csv').read())")
-    commands = re.findall(r"^pinfold (.*?) +#", README, re.MULTILINE)
+    commands = re.findall(r"(?m)^pinfold (.*?) +#", *blocks("README.md", "sh", "pinfold learn"))
     learned, checked, replayed = [project.pinfold(*command.split()).output for command in commands]
     assert learned == replayed == "north"
     assert "sales.csv" in checked
 
 
-def test_the_python_example_prints_its_comments(project):
-    code = _block("python")
-    assert project.python(project.write("main.py", code)).output.splitlines() == re.findall(r"  # (.*)", code)
+def test_the_mcp_configuration_confines_its_server(project):
+    """The server here only prints the file that it is asked for. test_mcp_servers.py runs the real one."""
+    server = project.write("../bin/mcp-server-git", "#!/bin/sh\nread name && read line < $name && echo $line\n")
+    server.chmod(0o755)
+    project.write("notes", "notes\n")
+    project.write("key", "stand-in\n")
+    [text] = blocks("README.md", "json")
+    configuration = json.loads(text.replace("/home/me", str(project.home)))
+    *start, name = [configuration["command"], *configuration["args"]]
+    path = {"PATH": f"{server.parent}:{project.environment['PATH']}"}
+    assert project.execute([name], input="key\n", env=path).output == "stand-in"
+    assert project.execute([*start, "--learn", name], input="notes\n", env=path).output == "notes"
+    assert project.execute([*start, name], input="notes\n", env=path).output == "notes"
+    assert project.execute([*start, name], input="key\n", env=path).stdout == ""
+
+
+def test_the_program_sees_only_a_placeholder(project):
+    token = "a-stand-in-for-a-real-token"
+    [policy] = blocks("README.md", "ini")
+    code = "import os; print(os.environ['API_TOKEN'])"
+    seen = project.run(code, f"{policy}python-import=os", env={"API_TOKEN": token}).output
+    assert seen.startswith("pinfold_") and len(seen) == len(token)
