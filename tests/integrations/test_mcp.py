@@ -25,8 +25,20 @@ class Session:
     def __init__(self, client):
         self.client = client
 
-    async def run(self, code):
-        return await self.client.call_tool("run_python", {"code": code})
+    async def run(self, code, **options):
+        return await self.client.call_tool("run_python", {"code": code}, **options)
+
+    async def read(self, uri):
+        (contents,) = (await self.client.read_resource(uri)).contents
+        return contents.mime_type, contents.text if hasattr(contents, "text") else base64.b64decode(contents.blob)
+
+    async def files(self):
+        names, cursor = [], None
+        while True:
+            page = await self.client.list_resources(cursor=cursor)
+            names += [resource.name for resource in page.resources]
+            if not (cursor := page.next_cursor):
+                return names
 
     async def text(self, code, *, fails=False):
         result = await self.run(code)
@@ -66,6 +78,9 @@ def test_state_results_and_reset_under_the_built_in_policy(project):
         assert text.startswith("before") and "line 2" in text and "ZeroDivisionError" in text
         assert "SyntaxError" in await python.text("def", fails=True)
         assert (await python.client.call_tool("run_python", {})).is_error
+        assert (await python.client.call_tool("run_python", {"code": 1})).is_error
+        assert (await python.client.call_tool("run_perl", {"code": "1"})).is_error
+        assert await python.files() == []
         assert not (await python.client.call_tool("reset_python", {})).is_error
         assert "NameError" in await python.text("x", fails=True)
 
@@ -80,6 +95,8 @@ def test_nothing_that_the_code_does_disturbs_the_protocol(project):
         assert "EOFError" in await python.text("input()", fails=True)
         assert "\\ud800" in await python.text("os.write(1, b'\\xff\\0')\n'\\ud800'")
         assert "\\ud800" in await python.text("raise ValueError('\\ud800')", fails=True)
+        await python.text("import collections\nPoint = collections.namedtuple('Point', 'lat lon')")
+        assert await python.text("Point(1, 2)") == "Value:\nPoint(lat=1, lon=2)"
         assert "cannot be shown" in await python.text("10 ** 5000")
         text = await python.text("print('start' + 'x' * 500_000 + 'end')")
         assert text.startswith("start") and text.endswith("end") and "left out" in text and len(text) < 21_000
@@ -134,6 +151,112 @@ def test_the_manuals_configuration_figures_and_cancelling(project):
     talk(project, conversation, *arguments, "--preload", "pandas")
 
 
+def test_the_workspaces_files_are_resources(project):
+    from mcp import MCPError
+
+    project.write("work/given.txt", "from the user")
+    secret = project.write("key", "stand-in")
+    odd_name = "out/é #1?%41.md"
+    code = f"""
+import os
+open('report.csv', 'w').write(open('given.txt').read())
+os.mkdir('out')
+open({odd_name!r}, 'w').write('é')
+open(b'\\xff.bin', 'wb').write(b'\\xff\\0')
+os.symlink('{secret}', 'link.txt')
+os.mkfifo('pipe')
+"""
+
+    async def conversation(python):
+        assert str(project / "work") in await python.description()
+        async with python.client.listen(resources_list_changed=True) as changes:
+            text, *links = (await python.run(code)).content
+            await asyncio.wait_for(anext(aiter(changes)), 20)
+        assert [(link.type, link.name) for link in links] == [
+            ("resource_link", name) for name in (odd_name, "report.csv", "\\udcff.bin")
+        ], text
+        assert [(await python.read(link.uri))[1] for link in links] == ["é", "from the user", b"\xff\0"]
+        assert (links[1].uri, links[1].mime_type) == ("workspace:///report.csv", "text/csv")
+        assert await python.files() == ["given.txt", *(link.name for link in links)]
+
+        await python.text("_ = open('large', 'w').truncate(2**25)")
+        causes = {
+            "workspace:///link.txt": "links in a workspace are not followed",
+            "workspace:///pipe": "not a regular file",
+            "workspace:///large": "33,554,432 bytes",
+            "workspace:///absent": "No such file",
+            "workspace:///%2E%2E/key": "not a path in the workspace",
+            f"workspace:///{secret}": "not a path in the workspace",
+            "workspace:///a%00": "null byte",
+            secret.as_uri(): "neither a file of the workspace",
+        }
+        for uri, cause in causes.items():
+            with pytest.raises(MCPError, match=cause):
+                await python.read(uri)
+
+        _, *links = (await python.run("for n in range(1100): open(f'many-{n}', 'w').close()")).content
+        assert len(links) == 50 and len(set(await python.files())) == 1105
+
+    talk(project, conversation, "mcp", "--workspace", "work")
+    assert (project / "work/report.csv").read_text() == "from the user"
+
+
+def test_a_client_of_the_first_protocol_gets_no_links_and_is_told_of_new_files(project):
+    server = project.start([PINFOLD, "mcp", "--workspace", "work"])
+
+    def send(**message):
+        print(json.dumps({"jsonrpc": "2.0", **message}), file=server.stdin, flush=True)
+
+    hello = {"protocolVersion": "2024-11-05", "capabilities": {}, "clientInfo": {"name": "test", "version": "1"}}
+    send(id=1, method="initialize", params=hello)
+    assert json.loads(server.stdout.readline())["result"]["capabilities"]["resources"]["listChanged"]
+    send(method="notifications/initialized")
+    send(id=2, method="tools/call", params={"name": "run_python", "arguments": {"code": "open('a', 'w').close()"}})
+    assert json.loads(server.stdout.readline())["method"] == "notifications/resources/list_changed"
+    assert json.loads(server.stdout.readline())["result"]["content"][1:] == [
+        {"type": "text", "text": "Resource: workspace:///a"}
+    ]
+    assert project.finish(server).returncode == 0
+
+
+def test_progress_and_displayed_objects(project):
+    wait_for_the_client = """
+import os, time
+print('working', end='')
+for name in ('output', 'silence'):
+    while not os.path.exists(name):
+        time.sleep(0.02)
+"""
+    display = """
+display({'text/plain': 'a table', 'text/html': '<table/>\\ud800'}, raw=True)
+display({'image/svg+xml': '<svg>' + ' ' * 30_000 + '</svg>'}, raw=True)
+display({'image/jpeg': b'\\xff\\xd8\\xff'}, {'image/png': b'not a picture'}, raw=True)
+"""
+
+    async def conversation(python):
+        reports = []
+
+        async def note(amount, total, message):
+            reports.append((amount, message))
+            if any(said for _, said in reports):
+                project.write("work/output" if message else "work/silence")
+
+        assert not (await python.run(wait_for_the_client, progress_callback=note)).is_error
+        amounts, messages = zip(*reports, strict=True)
+        assert list(filter(None, messages)) == ["working"] and list(amounts) == sorted(set(amounts))
+
+        text, table, drawing, photo = (await python.run(display)).content
+        assert "a table" in text.text and "<table" not in text.text
+        assert (table.resource.mime_type, table.resource.text) == ("text/html", "<table/>?")
+        assert table.annotations.audience == drawing.annotations.audience == ["user"]
+        assert await python.read(drawing.uri) == ("image/svg+xml", "<svg>" + " " * 30_000 + "</svg>")
+        assert (photo.type, photo.mime_type) == ("image", "image/jpeg")
+        _, *tables, remark = (await python.run("display(*[{'text/html': '<p>'}] * 11, raw=True)")).content
+        assert len(tables) == 10 and "first 10 of 11" in remark.text
+
+    talk(project, conversation, "mcp", "--workspace", "work")
+
+
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [
@@ -141,6 +264,7 @@ def test_the_manuals_configuration_figures_and_cancelling(project):
         (["--expose-r=."], "expose-ro"),
         (["agent.policy"], "--policy FILE"),
         (["--preload", "absent_module"], "absent_module"),
+        (["--workspace", "/dev/null"], "it is not a directory"),
     ],
 )
 def test_a_server_that_cannot_start_says_why(project, arguments, cause):
