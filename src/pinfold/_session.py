@@ -34,6 +34,7 @@ class Session:
         self.files = rules.files
         self.shown = tuple(rules.shown)
         self.scripts = [grant.path for grant in rules.files.grants if grant.purpose == "the program"]
+        self.packages = [grant.path for grant in rules.files.grants if grant.purpose == "installed packages"]
         self.provider = provider  # The one that was really started.
         self.kernel = provider.has_kernel
         self.watched = watched  # An audit log or a learner listens.
@@ -61,7 +62,9 @@ class Session:
     def save(self) -> None:
         with open(self.directory + "/session", "wb") as file:
             rules = pack(self.policy, self.files)
-            file.write(marshal.dumps((rules, self.shown, self.scripts, self.provider.name, self.watched)))
+            file.write(
+                marshal.dumps((rules, self.shown, self.scripts, self.packages, self.provider.name, self.watched))
+            )
 
 
 class _JoinedSession(Session):
@@ -72,7 +75,8 @@ class _JoinedSession(Session):
         from pinfold._policy.capabilities import CAPABILITIES
 
         with open(directory + "/session", "rb") as file:
-            (policy, self._packed_files), self.shown, self.scripts, provider, self.watched = marshal.loads(file.read())
+            rules, self.shown, self.scripts, self.packages, provider, self.watched = marshal.loads(file.read())
+        policy, self._packed_files = rules
         self.directory = directory
         self.temp = directory + "/tmp"
         self.policy = Policy.from_data(policy)

@@ -64,6 +64,21 @@ def test_only_variables_read_by_name_are_learned_and_never_their_values(project)
     assert "stand-in" not in text(project)
 
 
+@pytest.mark.parametrize(
+    "search",
+    [
+        "print({name: value for name, value in os.environ.items() if name.startswith('TOOL_')})",
+        "for name in os.environ:\n    if name.startswith('TOOL_'):\n        print({name: os.environ[name]})",
+    ],
+    ids=["comprehension", "loop"],
+)
+def test_variables_that_are_sought_by_their_prefix_are_learned(project, search):
+    variables = {"TOOL_COLOUR": "red", "OTHER_COLOUR": "blue"}
+    assert learn(project, "import os\n" + search, env=variables).output == "{'TOOL_COLOUR': 'red'}"
+    assert rules(project) == ["env=TOOL_COLOUR=${TOOL_COLOUR}", "python-import=os"]
+    assert project.pinfold("run", "main.py", env=variables).output == "{'TOOL_COLOUR': 'red'}"
+
+
 def test_what_the_policy_forbids_stays_forbidden(project):
     project.write(".env", "x")
     project.write(".py-sandboxes", "ignore=.env\nunenv=TOKEN\npython-api=DENY:os.umask\npython-import=os\n")

@@ -35,7 +35,7 @@ class Trial:
         return self.result_of_next_run(run, *options)
 
     def result_of_next_run(self, run, *options):
-        done = run(*options, *self.program["arguments"], timeout=300)
+        done = run(*options, *self.program["arguments"], env=self.program.get("environment"), timeout=300)
         assert done.returncode == self.program.get("status", 0), repr(done)
         return done.stdout, self.shell(self.program.get("result", ""))
 

@@ -30,10 +30,19 @@ _IMPORT_SYSTEM = (
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + "/"
 _GUARD_PACKAGES = tuple(f"{__package__}{name}" for name in ("", ".calls", ".files", ".imports", ".network"))
 _STANDARD_LIBRARY = os.path.dirname(os.__file__) + "/"
+_PACKAGE_FOLDERS = ("/site-packages", "/dist-packages")
 # What `site` put on the path, before the program could change it.
-_INSTALLED = tuple(entry + "/" for entry in sys.path if entry.endswith(("/site-packages", "/dist-packages")))
+_INSTALLED = tuple(entry + "/" for entry in sys.path if entry.endswith(_PACKAGE_FOLDERS))
 _LIBRARIES = (_STANDARD_LIBRARY, *_INSTALLED, *(entry + "/" for entry in sys.path if entry.endswith("/lib-dynload")))
 _READABLE = (*_LIBRARIES, _PACKAGE)
+
+
+def add_libraries(directories: list[str]) -> None:
+    """Installed packages stay libraries under another interpreter, as pip does when it fills a new environment."""
+    global _LIBRARIES
+    _LIBRARIES = tuple(
+        dict.fromkeys((*_LIBRARIES, *(path + "/" for path in directories if path.endswith(_PACKAGE_FOLDERS))))
+    )
 
 
 def is_installed(path: str) -> bool:

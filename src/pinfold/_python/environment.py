@@ -9,7 +9,7 @@ from pinfold._python.hook import hide_frames
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Iterator
-    from types import ModuleType
+    from types import FrameType, ModuleType
     from typing import Any
 
     from pinfold._python.wrapping import Function
@@ -81,13 +81,21 @@ def _watch_reads(mapping: "Any", session: "Session") -> None:
                 _explain(error, os.fsdecode(key), session)
             hide_frames(error)
             raise
-        if inherited and handed_out.get(key) is not key and inherited.get(os.fsencode(key)) == os.fsencode(value):
-            from pinfold._python import denials
-
-            denials.learn("env", os.fsdecode(key))
+        if inherited and handed_out.get(key) is not key:
+            learn(key, value)
         return value
 
+    def learn(key: "Any", value: "Any") -> None:
+        from pinfold._python import denials
+
+        if inherited.get(os.fsencode(key)) == os.fsencode(value):
+            denials.learn("env", os.fsdecode(key))
+
     def __iter__(self: object) -> "Iterator[object]":
+        if prefixes := _prefixes_sought(_asker(sys._getframe(1))):
+            for key in iterate(self):
+                if os.fsdecode(key).startswith(prefixes):
+                    learn(key, get_item(self, key))
         return (handed_out.setdefault(key, key) for key in iterate(self))
 
     mapping.__getitem__ = __getitem__
@@ -95,10 +103,27 @@ def _watch_reads(mapping: "Any", session: "Session") -> None:
         mapping.__iter__ = __iter__
 
 
-def _explain(error: KeyError, name: str, session: "Session") -> None:
-    direct = frame = sys._getframe(1).f_back
+def _asker(frame: "FrameType | None") -> "FrameType | None":
     while frame and frame.f_globals.get("__name__") in _PASSING_ON:
         frame = frame.f_back
+    return frame
+
+
+def _prefixes_sought(frame: "FrameType | None") -> tuple[str, ...]:
+    """Code that goes through all variables for those that start with "PIP_", say, reads none of them by name."""
+    if frame is None:
+        return ()
+    from types import CodeType
+
+    # Before Python 3.12, a comprehension is a function of its own, and the code around it starts the iteration.
+    inner = [item for item in frame.f_code.co_consts if isinstance(item, CodeType) and item.co_name.startswith("<")]
+    constants = [item for code in (frame.f_code, *inner) if "startswith" in code.co_names for item in code.co_consts]
+    return tuple(item for item in constants if isinstance(item, str) and item.isupper() and item.endswith("_"))
+
+
+def _explain(error: KeyError, name: str, session: "Session") -> None:
+    direct = sys._getframe(1).f_back
+    frame = _asker(direct)
     # Libraries try many optional variables. That is no denial, unless one insists with os.environ[name].
     by_program = callers.is_program(frame)
     if (by_program or frame is direct) and (denial := session.policy.deny_env(name)):

@@ -97,6 +97,7 @@ _allowed_calls: set[str] = set()  # Whoever makes them, and from wherever.
 
 
 def install(session: "Session") -> None:
+    callers.add_libraries(session.packages)
     wrapping.install()
     if session.kernel:
         wrapping.retried.update(_SUPERVISED)
