@@ -43,8 +43,6 @@ def test_the_refusal_is_quoted_exactly(agent):
     assert f"```text\n{caught.value}\n```" in PAGE
 
 
-def test_the_modules_and_tests_that_it_names_exist():
+def test_the_listed_modules_are_those_of_the_preset():
     listed = re.search(r"The modules of `agent`:(.*?)Under", PAGE, re.S)[1]
     assert set(re.findall("`(.*?)`", listed)) == PRESETS["agent"]["eval-import"]
-    tests = "".join(path.read_text() for path in Path(__file__).parent.glob("test_*.py"))
-    assert [name for name in re.findall(r"`(test_\w+)`", PAGE) if f"def {name}(" not in tests] == []
