@@ -202,3 +202,9 @@ def test_the_async_form_has_all_of_it(tmp_path):
                 await py.install("-e .")
 
     asyncio.run(main())
+
+
+def test_a_run_need_not_list_its_files(agent):
+    code = "open('made.txt', 'a').write('x')"
+    assert agent.run(code, list_files=False).files == []
+    assert agent.run(code).files == ["made.txt"] and agent.files.read("made.txt") == b"xx"

@@ -89,6 +89,7 @@ class AsyncInterpreter:
         *,
         timeout: float | None = None,
         on_output: OnOutput | None = None,
+        list_files: bool = True,
     ) -> RunResult:
         """`on_output` may be async. The code waits for it once its pipe is full."""
 
@@ -106,7 +107,7 @@ class AsyncInterpreter:
                     pass  # The run notices that by itself.
 
             listener = tell_on_the_loop if callable(on_output) else on_output
-            return self._plain.run(code, inputs, timeout=timeout, on_output=listener)
+            return self._plain.run(code, inputs, timeout=timeout, on_output=listener, list_files=list_files)
 
         return await self._in_turn(run)
 
@@ -118,8 +119,12 @@ class AsyncInterpreter:
         timeout: float | None = None,
         cwd: Path | None = None,
         env: Mapping[str, str] | None = None,
+        concurrent: bool = False,
     ) -> CompletedCommand:
-        return await self._in_turn(lambda: self._plain.exec(command, stdin=stdin, timeout=timeout, cwd=cwd, env=env))
+        def execute() -> CompletedCommand:
+            return self._plain.exec(command, stdin=stdin, timeout=timeout, cwd=cwd, env=env, concurrent=concurrent)
+
+        return await (in_thread(execute) if concurrent else self._in_turn(execute))
 
     async def install(self, *requirements: str, timeout: float | None = None) -> list[str]:
         return await self._in_turn(lambda: self._plain.install(*requirements, timeout=timeout))

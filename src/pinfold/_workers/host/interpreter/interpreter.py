@@ -132,10 +132,12 @@ class Interpreter:
         *,
         timeout: float | None = None,
         on_output: OnOutput | None = None,
+        list_files: bool = True,
     ) -> RunResult:
         """Run `code`, with `inputs` as variables. Whatever the code does is in the result, and is not raised.
 
-        `on_output(stream, text)` gets what the code writes to "stdout" or "stderr", as it is written.
+        `on_output(stream, text)` gets what the code writes to "stdout" or "stderr", as it is written. Without
+        `list_files`, the workspace is not looked through, and the result's `files` is empty.
         """
         if not isinstance(code, str):
             raise TypeError(f"code must be a str, not {type(code).__name__}")
@@ -146,7 +148,7 @@ class Interpreter:
         run = Run(str(code), self._toolbox.describe(tools, async_tools), on_output is not None)
         request = frame_request(run, self._toolbox.pack_inputs(inputs or {}))
         with session.turn():
-            watch = session.workspace and Watch(session.workspace)
+            watch = Watch(session.workspace) if session.workspace and list_files else None
             result = session.tell_of_loss(session.perform(request, self._calls(tools, async_tools), seconds, on_output))
             if watch and ((files := watch.changed()) or not watch.is_complete):
                 return dataclasses.replace(result, files=files, truncated=result.truncated or not watch.is_complete)
@@ -160,10 +162,12 @@ class Interpreter:
         timeout: float | None = None,
         cwd: Path | None = None,
         env: Mapping[str, str] | None = None,
+        concurrent: bool = False,
     ) -> CompletedCommand:
         """Run a program in the sandbox, in the workspace or in `cwd` below it. `env` adds environment variables.
 
-        As with `subprocess.run`, a program that cannot be started raises, and so does a timeout.
+        As with `subprocess.run`, a program that cannot be started raises, and so does a timeout. A `concurrent` command
+        does not wait for runs and other commands, and does not see what the code has done to `os.environ`.
         """
         if isinstance(command, str | bytes) or not command:
             raise TypeError('command must be a list of words, such as ["sort", "a.txt"] or ["sh", "-c", "ls | sort"]')
@@ -177,8 +181,8 @@ class Interpreter:
             seconds,
             _COMMAND_OUTPUT if limit is None else min(int(limit), _MOST_COMMAND_OUTPUT),
         )
-        with self._session.turn():
-            result = self._perform(request, {}, seconds and seconds + _SECONDS_TO_KILL_A_COMMAND)
+        with self._session.spare() if concurrent else self._session.turn() as spare:
+            result = self._perform(request, {}, seconds and seconds + _SECONDS_TO_KILL_A_COMMAND, spare)
         match result.value:
             case (None, bytes(stdout), bytes(stderr), bool()):
                 error = timeout_error(self._policy, seconds)
@@ -296,9 +300,11 @@ class Interpreter:
         find_loop: Callable[[], Any] = self._own_loop if loop is None else lambda: loop
         return Calls(self._toolbox, tools, async_tools, find_loop)
 
-    def _perform(self, request: tuple[Any, ...], callbacks: Tools, seconds: float | None) -> RunResult:
+    def _perform(
+        self, request: tuple[Any, ...], callbacks: Tools, seconds: float | None, spare: Session | None = None
+    ) -> RunResult:
         """A request other than a run. Its error is raised."""
-        result = self._session.perform(frame_request(request), self._calls(callbacks, {}), seconds)
+        result = (spare or self._session).perform(frame_request(request), self._calls(callbacks, {}), seconds)
         if result.error is not None:
             raise result.error
         return result

@@ -2,6 +2,7 @@
 
 A worker is forked either from the sandbox's first process, and is then empty, or from a snapshot. When one is lost,
 its successor comes from the last snapshot if there is one. The next run's result tells of the loss, whenever it came.
+A command that does not wait for its turn gets a spare session: an empty worker in the same sandbox and workspace.
 """
 
 import contextlib
@@ -33,6 +34,7 @@ from pinfold._workers.wire.protocol import REPLY, Answer
 # The turns that this thread or task is working for. An async tool inherits them.
 _turns: contextvars.ContextVar[tuple[object, ...]] = contextvars.ContextVar("turns", default=())
 _sessions: "weakref.WeakSet[Session]" = weakref.WeakSet()
+_IDLE_SPARES = 2  # At least one, because the end of a sandbox's last worker kills what runs in the background.
 
 
 class Session:
@@ -46,6 +48,8 @@ class Session:
         self._turn: object = None
         self._last_snapshot: Snapshot | None = None
         self._untold: dict[str, bool] = {}  # The fields with which the next result must tell of a loss.
+        self._spares: set[Session] = set()
+        self._idle_spares: list[Session] = []
         _sessions.add(self)
 
     def refuse_inside_a_tool(self) -> None:
@@ -65,6 +69,31 @@ class Session:
             finally:
                 self._turn = None
                 _turns.reset(token)
+
+    @contextlib.contextmanager
+    def spare(self) -> Iterator["Session"]:
+        """Another session, and its turn. It needs no turn of this one."""
+        try:
+            spare = self._idle_spares.pop()
+        except IndexError:
+            spare = Session(self.family, self.workspace)
+            self._spares.add(spare)
+        try:
+            spare.is_closed |= self.is_closed
+            with spare.turn():
+                yield spare
+        finally:
+            if spare.is_closed or len(self._idle_spares) >= _IDLE_SPARES:
+                self._spares.discard(spare)
+                spare.close(0)
+            else:
+                self._idle_spares.append(spare)
+
+    def _close_spares(self) -> None:
+        self._idle_spares = []
+        for spare in self._spares.copy():
+            self._spares.discard(spare)
+            spare.close(0)
 
     def ensure_worker(self) -> Worker:
         if self.is_closed:
@@ -173,11 +202,13 @@ class Session:
 
     def reset(self, seconds: float) -> None:
         self._last_snapshot, self._untold = None, {}
+        self._close_spares()
         self._end_worker(seconds)
 
     def close(self, seconds: float) -> bool:
         """Returns whether the code ended by itself within that time. A run in another thread is not waited for."""
         self.is_closed, self._last_snapshot = True, None
+        self._close_spares()
         if self._lock.acquire(blocking=False):
             try:
                 if self._turn is None:
