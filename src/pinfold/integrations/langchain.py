@@ -1,10 +1,10 @@
 """A LangChain tool that runs a model's Python in an `Interpreter`."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
-from pinfold import AsyncInterpreter, Interpreter, Policy, RunResult
+from pinfold import AsyncInterpreter, Interpreter, Policy, RunResult, Template
 from pinfold.integrations import _for_models
 from pinfold.integrations._extras import needs_extra
 
@@ -30,7 +30,7 @@ def _message(result: RunResult) -> tuple[str, list[bytes]]:
 class PythonTool(BaseTool):
     """Runs `code` under `policy` and keeps its variables. A message's `artifact` lists the figures, as PNG.
 
-    `timeout` and `preload` are as for `Interpreter`. Further keywords are fields of `BaseTool`, such as `name`.
+    The named keywords are those of `Interpreter`. Further ones are fields of `BaseTool`, such as `name`.
     """
 
     _interpreter: Interpreter
@@ -40,14 +40,26 @@ class PythonTool(BaseTool):
         self,
         policy: Policy | str | os.PathLike[str] | None = None,
         *,
+        tools: Mapping[str, Callable[..., Any]] | None = None,
+        async_tools: Mapping[str, Callable[..., Any]] | None = None,
         timeout: float | None = None,
         preload: Sequence[str] = (),
+        template: Template | None = None,
+        workspace: str | os.PathLike[str] | None = None,
         **fields: Any,
     ) -> None:
         if unknown := fields.keys() - type(self).model_fields.keys():  # pydantic would drop a misspelt `policy`.
             raise TypeError(f"PythonTool got an unexpected keyword argument {min(unknown)!r}")
         policy, seconds = _for_models.policy_and_timeout(policy, timeout)
-        interpreter = AsyncInterpreter(policy, timeout=seconds, preload=preload)
+        interpreter = AsyncInterpreter(
+            policy,
+            tools=tools,
+            async_tools=async_tools,
+            timeout=seconds,
+            preload=preload,
+            template=template,
+            workspace=workspace,
+        )
         defaults = {
             "name": "run_python",
             "description": f"{_PURPOSE}\n{interpreter.instructions}",
@@ -58,11 +70,18 @@ class PythonTool(BaseTool):
         super().__init__(**defaults | fields)
         self._interpreter, self._async_interpreter = interpreter._plain.__enter__(), interpreter
 
+    @property
+    def interpreter(self) -> Interpreter:
+        """For the workspace's files, snapshots, saved state and packages."""
+        return self._interpreter
+
     def _run(self, code: str) -> tuple[str, list[bytes]]:
         return _message(self._interpreter.run(code))
 
     async def _arun(self, code: str) -> tuple[str, list[bytes]]:
-        return _message(await self._async_interpreter.run(code))
+        plain, interpreter = self._interpreter, self._async_interpreter
+        interpreter.tools, interpreter.async_tools = plain.tools, plain.async_tools  # The user may have replaced them.
+        return _message(await interpreter.run(code))
 
     def reset(self) -> None:
         """Forget all variables."""

@@ -7,7 +7,7 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from pinfold import Interpreter, Policy, RunResult
+from pinfold import Interpreter, Policy, RunResult, Template
 from pinfold._workers.host.interpreter import result as wording
 from pinfold.integrations import _for_models
 from pinfold.integrations._extras import needs_extra
@@ -32,18 +32,31 @@ class PinfoldExecutor(PythonExecutor):
     """For `CodeAgent(executor=...)`. `instructions` tells a model what the policy allows.
 
     With `step_callbacks=[executor.show_figures]` the model sees the figures that its code draws.
-    `timeout` is for each step, with the time that its tools take. `preload` is as for `Interpreter`.
+    `timeout` is for each step, with the time that its tools take. The other keywords are those of `Interpreter`.
     """
 
     def __init__(
         self,
         policy: Policy | str | os.PathLike[str] | None = None,
         *,
+        tools: Mapping[str, Callable[..., Any]] | None = None,
+        async_tools: Mapping[str, Callable[..., Any]] | None = None,
         timeout: float | None = None,
         preload: Sequence[str] = (),
+        template: Template | None = None,
+        workspace: str | os.PathLike[str] | None = None,
     ) -> None:
         policy, seconds = _for_models.policy_and_timeout(policy, timeout)
-        self._interpreter = Interpreter(policy, timeout=seconds, preload=preload).__enter__()
+        self._interpreter = Interpreter(
+            policy,
+            tools=tools,
+            async_tools=async_tools,
+            timeout=seconds,
+            preload=preload,
+            template=template,
+            workspace=workspace,
+        ).__enter__()
+        self._agents_tools: set[str] = set()
         self._variables: dict[str, Any] = {}
         self._answers: list[Any] = []
         self._figures: list[Any] = []  # Of the last step.
@@ -51,11 +64,20 @@ class PinfoldExecutor(PythonExecutor):
         self.state: dict[str, Any] = {}  # Where CodeAgent looks for the output of a step that failed.
         self.send_tools({})
 
+    @property
+    def interpreter(self) -> Interpreter:
+        """For the workspace's files, snapshots, saved state and packages."""
+        return self._interpreter
+
     def send_tools(self, tools: Mapping[str, Callable[..., Any]]) -> None:
+        """Replaces the agent's tools. Those that the executor was given stay."""
+        own = {name: tool for name, tool in self._interpreter.tools.items() if name not in self._agents_tools}
+        if twice := tools.keys() & {*own, *self._interpreter.async_tools}:
+            raise ValueError(f"both the agent and its PinfoldExecutor have a tool named {min(twice)!r}")
         others = dict(tools)
         final_answer: Callable[..., Any] = others.pop("final_answer", lambda answer: answer)
         others["_give_final_answer"] = lambda *args, **kwargs: self._answers.append(final_answer(*args, **kwargs))
-        self._interpreter.tools = others
+        self._interpreter.tools, self._agents_tools = own | others, set(others)
 
     def send_variables(self, variables: Mapping[str, Any]) -> None:
         # smolagents accepts any key in `additional_args`, though code can use only those that are names.

@@ -84,6 +84,30 @@ def test_a_figure_reaches_the_agent_and_the_model():
     assert not answered.observations_images
 
 
+def test_the_options_of_an_interpreter(tmp_path):
+    async def rate(currency: str) -> int:
+        """Look a rate up."""
+        return 2
+
+    code = """
+import sys
+total = int(open('amount').read()) * price('tea') * await rate('EUR') + fee()
+open('total', 'w').write(str(total))
+'yaml' in sys.modules"""
+    options = {"tools": {"fee": lambda: 1}, "async_tools": {"rate": rate}, "workspace": tmp_path / "work"}
+    with pinfold.Template(preload=["yaml"]) as template:
+        executor = PinfoldExecutor(Policy.parse(STDLIB), template=template, **options)
+    assert "async def rate(currency: str)" in executor.instructions and "final_answer" not in executor.instructions
+    executor.interpreter.files.write("amount", "5")
+    model = Scripted(code, "final_answer(total)", "final_answer(fee() + price('tea'))")
+    with CodeAgent([price], model, executor=executor, verbosity_level=0) as agent:
+        assert (agent.run("Add it up."), agent.run("Once more.")) == (31, 4)
+        assert "Files written: total" in model.last_seen(1) and "True" in model.last_seen(1)
+        with pytest.raises(ValueError, match="a tool named 'rate'"):
+            executor.send_tools({"rate": price})
+    assert executor.interpreter.files.read("total") == b"31"
+
+
 def test_a_final_answer_tool_of_the_users_is_called():
     class Shout(Tool):
         name, description, output_type = "final_answer", "Gives the answer.", "string"

@@ -92,6 +92,27 @@ def test_cancelling_the_python_tool_stops_the_code():
         assert asyncio.run(main(python)) == "Value:\n1"
 
 
+@pytest.mark.parametrize("in_loop", [False, True])
+def test_the_options_of_an_interpreter(in_loop, tmp_path):
+    async def rate(currency: str) -> int:
+        """Look a rate up."""
+        return 2
+
+    code = """
+import sys
+open('total', 'w').write(str(int(open('amount').read()) * await rate('EUR') + fee()))
+'yaml' in sys.modules"""
+    options = {"tools": {"fee": lambda: 1}, "async_tools": {"rate": rate}, "workspace": tmp_path / "work"}
+    with pinfold.Template(preload=["yaml"]) as template, PythonTool(STDLIB, template=template, **options) as python:
+        assert "async def rate(currency: str)" in python.description and "def fee()" in python.description
+        python.interpreter.files.write("amount", "5")
+        (message,) = run_langchain(python, {"code": code}, in_loop=in_loop)
+        assert message.content == "Value:\nTrue\n\nFiles written: total"
+        assert python.interpreter.files.read("total") == b"11"
+        python.interpreter.tools = {"fee": lambda: 7}
+        assert run_langchain(python, {"code": "fee()"}, in_loop=in_loop)[0].content == "Value:\n7"
+
+
 def test_a_misspelt_argument_does_not_select_another_policy():
     with pytest.raises(TypeError, match="polcy"):
         PythonTool(polcy=STDLIB)
