@@ -71,6 +71,16 @@ def test_what_only_the_kernel_saw_is_listed_or_can_be_found_as_told(project, pro
     assert "=./private" in result.stderr.partition(HEADING)[2]
 
 
+@pytest.mark.kernel
+def test_a_command_that_is_not_python_says_how_to_find_its_refusal(project):
+    project.write("private", "text")
+    assert HOW_TO_SEE in project.pinfold("exec", "cat", "private").stderr
+    logged = project.pinfold("exec", "--audit-log", "/dev/stderr", "cat", "private").stderr
+    assert HOW_TO_SEE not in logged and "=./private" in logged.partition(HEADING)[2]
+    allowed = project.pinfold("exec", "--expose-ro=./private", "cat", "private")
+    assert (allowed.output, allowed.stderr) == ("text", "")
+
+
 def test_hostile_reports_give_a_short_printable_summary_without_secrets(monkeypatch):
     monkeypatch.setenv("API_TOKEN", "stand-in-token")
     summary = Summary(Policy.parse(""))

@@ -19,12 +19,13 @@ _HOW_TO_SEE = "run it again with --audit-log /dev/stderr"
 
 
 class Summary:
-    def __init__(self, policy: "Policy") -> None:
+    def __init__(self, policy: "Policy", *, is_python: bool = True) -> None:
         self._policy = policy
+        self._suspect = "native code or a child" if is_python else "the command"
         self._refusals: dict[str, Event] = {}  # By remedy, in the order of their last occurrence.
         self._has_dropped = False
         self._shown: set[str] = set()
-        self._has_foreign_code = not policy.python_layer  # Which is what reports native code.
+        self._has_foreign_code = not (is_python and policy.python_layer)  # That layer is what reports native code.
 
     def observe(self, event: Event) -> None:
         if event.denial is None:
@@ -44,7 +45,7 @@ class Summary:
         lines = self._list(unshown) if unshown else []
         is_explained = len(unshown) < len(self._refusals)
         if may_have_missed and self._has_foreign_code and not is_explained:
-            lines.append(f"pinfold: native code or a child may have been refused a file; to find out, {_HOW_TO_SEE}")
+            lines.append(f"pinfold: {self._suspect} may have been refused a file; to find out, {_HOW_TO_SEE}")
         return lines
 
     def _reaches_the_user(self, stream: str) -> bool:

@@ -35,6 +35,7 @@ class Records:
         self.sees_every_path = bool(job.audit_log or job.learn_file)
         self._policy = policy
         self._is_served = is_served
+        self._is_python = os.path.basename(job.executable).startswith("python")
         self._summary: Summary | None = None
         self._observers: list[Observer] = []
         if job.audit_log:
@@ -92,7 +93,7 @@ class Records:
         if self._summary is None:
             from pinfold._learn.summary import Summary
 
-            self._summary = Summary(self._policy)
+            self._summary = Summary(self._policy, is_python=self._is_python)
         return self._summary
 
     def _read_reports(self) -> bool:
