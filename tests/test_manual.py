@@ -2,12 +2,19 @@
 
 import pytest
 
-from support.manual import follow
+from support.manual import blocks, follow
 
 PAGES = [
     "README.md",
     "docs/tutorial.md",
+    "docs/commands.md",
     "docs/policy.md",
+    "docs/learning.md",
+    "docs/network.md",
+    "docs/http.md",
+    "docs/hosts.md",
+    "docs/limits.md",
+    "docs/from-pysandboxes.md",
 ]
 
 
@@ -15,6 +22,13 @@ PAGES = [
 @pytest.mark.parametrize("page", PAGES)
 def test_the_examples_of_a_page(project, page):
     follow(project, page)
+
+
+@pytest.mark.kernel
+def test_the_example_test_for_contributors_passes(project):
+    page = {}
+    exec(*blocks("docs/contributing.md", "python"), page)
+    page["test_a_file_needs_a_rule"](project, "landlock")
 
 
 @pytest.mark.parametrize(

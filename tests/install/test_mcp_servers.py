@@ -1,4 +1,4 @@
-"""Published MCP servers, confined as docs/commands.md says, through the SDK's own client. Needs PyPI and npm."""
+"""Published MCP servers, confined as docs/mcp-servers.md says, through the SDK's own client. Needs PyPI and npm."""
 
 import asyncio
 import json

@@ -5,7 +5,6 @@ import contextlib
 import pytest
 
 import pinfold
-from support.manual import blocks
 from support.project import PYTHON_SB
 
 pytestmark = pytest.mark.kernel
@@ -16,11 +15,6 @@ NAMES_OF_PYSANDBOXES = """
     RuleSocketConnectionRefusedError SandBoxBaseExceptionError SandBoxError SandBoxProtocolError
     guarded_eval is_in_sandbox run sandbox sandbox_denials sandboxes
 """
-
-
-def test_the_example(project):
-    project.write("example.py", *blocks("docs/from-pysandboxes.md", "python"))
-    assert project.python("example.py").output == "True False"
 
 
 def test_all_names_but_one_are_kept():
