@@ -1,5 +1,9 @@
 """The eval layer: source is checked against the policy's eval keys, rewritten to ask guards, and run by CPython.
 
+Some words recur. The *source* is the untrusted text, and the *caller* is the application that evaluates it. To *price*
+an operation is to estimate its time or memory before it runs, and to refuse it if that would pass a budget. A
+*stand-in* is what the source gets in place of a builtin or a library's object that needs such a guard.
+
 Each part imports only from those before it:
 
 reports, disguises      where denials go, and how a stand-in passes for the real thing

@@ -19,7 +19,7 @@ from typing import Any
 from pinfold._eval import reports
 from pinfold._eval.budgets.budget import state
 from pinfold._eval.compile.compiler import Unit
-from pinfold._eval.language import Isolate, Language
+from pinfold._eval.language import Language, RunInWorker
 from pinfold._eval.runtime.ownership import MARK
 
 _TEMPLATE = compile("('unit' or 0)()", "<guarded>", "eval")
@@ -29,8 +29,8 @@ _MISSING = object()
 class Compiled:
     """The one constant of a code object from `compile`. Whoever runs that code only calls this."""
 
-    def __init__(self, language: Language, unit: Unit, mode: str, isolate: Isolate | None = None) -> None:
-        self.language, self.unit, self.mode, self.isolate = language, unit, mode, isolate
+    def __init__(self, language: Language, unit: Unit, mode: str, run_in_worker: RunInWorker | None = None) -> None:
+        self.language, self.unit, self.mode, self.run_in_worker = language, unit, mode, run_in_worker
 
     def __call__(self) -> Any:
         frame = sys._getframe(1)
@@ -84,7 +84,7 @@ def _text(source: Any, name: str) -> str:
 
 def compile_guarded(
     language: Language,
-    isolate: Isolate | None,
+    run_in_worker: RunInWorker | None,
     source: Any,
     filename: Any,
     mode: str,
@@ -97,7 +97,7 @@ def compile_guarded(
     filename, mode = os.fsdecode(filename), str.__str__(mode)
     flags &= ~ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
     unit = language.compile(_text(source, "compile"), mode, (), "" if filename == "<string>" else filename, flags)
-    compiled = Compiled(language, unit, mode, isolate)
+    compiled = Compiled(language, unit, mode, run_in_worker)
     constants = tuple(compiled if each == "unit" else each for each in _TEMPLATE.co_consts)
     # Programs vet code by its `co_names`.
     names = {
@@ -108,7 +108,7 @@ def compile_guarded(
 
 def bind_arguments(
     language: Language,
-    isolate: Isolate | None,
+    run_in_worker: RunInWorker | None,
     name: str,
     source: Any,
     /,
@@ -126,14 +126,14 @@ def bind_arguments(
     text = _text(source, name)
     passed = {*(globals or ()), *(locals if isinstance(locals, Mapping) else ())}
     unit = language.compile(text.lstrip(" \t") if name == "eval" else text, name, passed)
-    return Compiled(language, unit, name, isolate), globals, locals
+    return Compiled(language, unit, name, run_in_worker), globals, locals
 
 
 def run_in(code: Compiled, scope: dict[str, Any], local: Any, in_place: bool = True) -> Any:
     language, unit = code.language, code.unit
-    if language.isolated and code.isolate:  # Without it, this is the isolated process.
+    if language.isolated and code.run_in_worker:  # Without it, this is the isolated process.
         names = {**_copy(scope), **_copy(local or {})}
-        return language.run_isolated(code.isolate, unit, names, "eval" if code.mode == "eval" else "exec")
+        return language.run_isolated(code.run_in_worker, unit, names, "eval" if code.mode == "eval" else "exec")
     if not in_place:  # Nobody knows who owns these namespaces.
         return _on_copies(language.execute if state.budget.depth else language.run, unit, scope, local)
     present = scope.get("__builtins__", language.builtins)

@@ -29,7 +29,7 @@ from pinfold._policy import Policy
 
 # Runs one evaluation in another process. It takes the policy, the source, its names, the profile, the mode, and the
 # limits on time and memory. Workers are built on this layer, so whoever calls the layer supplies this function.
-Isolate = Callable[[Policy, str, dict[str, Any], str, str, float, int], Any]
+RunInWorker = Callable[[Policy, str, dict[str, Any], str, str, float, int], Any]
 KEPT = "<kept>"  # Among the names of an isolated evaluation: the variables to send back with its value.
 
 
@@ -54,11 +54,11 @@ class Language:
         self.isolated = self.rules.isolation == "process" and not self.learning
         self.modules = Modules(self.permissions, self._stand_ins)
         self.attributes = Attributes(self.permissions, self.modules)
-        self.enter = functions.entrance(self.limits)
+        self.enter = functions.make_enter(self.limits)
         self.all_builtins = builtin_names.all_builtins(self.attributes, functools.partial(run_text, self))
         self._draining = {id(self.all_builtins[name]) for name in builtin_names.DRAINING}
         self.builtins = self._builtins()
-        # `comprehension` is a part of other nodes, whose name a group has taken.
+        # The node `comprehension` is only a part of others, and needs no rule. Asked by name, it would mean the group.
         vocabulary = Vocabulary(self.permissions, self.modules, self.attributes, self.builtins, {ast.comprehension})
         self._compiler = Compiler(vocabulary)
         self.compile = self._compiler.compile
@@ -96,13 +96,13 @@ class Language:
             "loop": iterators.loop,
             "matcher": functools.partial(LazyMatcher, self.attributes),
             "next": next,
-            "piece": operators.piece,
-            "place": operators.Place,
+            "priced addend": operators.priced_addend,
+            "augmented target": operators.AugmentedTarget,
             "proceed": functions.proceed,
             "read": self.attributes.read,
             "read key": self.attributes.read_key,
             "caught": builtin_names.caught,
-            "shown": text_sizes.shown,
+            "priced for text": text_sizes.priced_for_text,
             "specification": text_sizes.checked_specification,
             "state": budget.state,
             "timed loop": iterators.timed_loop,
@@ -145,10 +145,10 @@ class Language:
             return FunctionType(unit.function, scope)(*map(scope.pop, unit.arguments))
         return eval(unit.last, scope, local) if unit.last else None
 
-    def run_isolated(self, isolate: Isolate, unit: Unit, scope: dict[str, Any], mode: str) -> Any:
+    def run_isolated(self, run_in_worker: RunInWorker, unit: Unit, scope: dict[str, Any], mode: str) -> Any:
         self.check_names(unit, scope)
         used = {name: scope[name] for name in (*unit.loaded, *unit.bound, KEPT) if name in scope}
-        return isolate(self.policy, unit.source, used, self.profile, mode, self.limits.timeout, self.limits.alloc)
+        return run_in_worker(self.policy, unit.source, used, self.profile, mode, self.limits.timeout, self.limits.alloc)
 
     def run_private(self, unit: Unit, scope: dict[str, Any], spending: Budget | None = None) -> Any:
         """Run a unit that was compiled for a private scope, in a new dictionary of the caller's values."""

@@ -7,7 +7,7 @@ from pinfold._eval import reports
 from pinfold._eval.compile.compiler import Unit
 from pinfold._eval.dynamic_code import bind_arguments, can_guard, compile_guarded, run_in
 from pinfold._eval.evaluation import language_of
-from pinfold._eval.language import Isolate, Language
+from pinfold._eval.language import Language, RunInWorker
 from pinfold._policy import Policy
 
 __all__ = ["call", "can_guard"]
@@ -19,12 +19,12 @@ def call(
     name: str,
     args: tuple[Any, ...],
     kwargs: dict[str, Any],
-    isolate: Isolate,
+    run_in_worker: RunInWorker,
 ) -> Any:
     language = language_of(policy, "")
     if name == "compile":
-        return compile_guarded(language, isolate, *args, **kwargs)
-    code, scope, local = bind_arguments(language, isolate, name, *args, **kwargs)
+        return compile_guarded(language, run_in_worker, *args, **kwargs)
+    code, scope, local = bind_arguments(language, run_in_worker, name, *args, **kwargs)
     if scope is None and frame and _sees_caller(language, code.unit, frame, local):
         scope, local = frame.f_globals, frame.f_locals if local is None else local
     if language.rules.namespace == "closed":

@@ -13,7 +13,7 @@ from pinfold._eval.budgets.budget import Budget
 from pinfold._eval.budgets.iterators import meter, unwrap
 from pinfold._eval.compile.compiler import Unit
 from pinfold._eval.evaluation import check_keys, check_mapping, fetch, wanted_by
-from pinfold._eval.language import KEPT, Isolate, Language
+from pinfold._eval.language import KEPT, Language, RunInWorker
 
 _PYTHONS_OWN = frozenset(
     "__annotate__ __annotations__ __builtins__ __conditional_annotations__ __doc__ __warningregistry__".split()
@@ -21,9 +21,9 @@ _PYTHONS_OWN = frozenset(
 
 
 class Variables(MutableMapping[str, Any]):
-    def __init__(self, language: Language, given: Mapping[str, Any], isolate: Isolate) -> None:
+    def __init__(self, language: Language, given: Mapping[str, Any], run_in_worker: RunInWorker) -> None:
         check_mapping(given)
-        self._language, self._given, self._isolate = language, given, isolate
+        self._language, self._given, self._run_in_worker = language, given, run_in_worker
         self._scope: dict[str, Any] = {}
         self._builtins = language.copy_of_builtins()
         self._deleted: set[str] = set()  # Names of the caller's that no longer show.
@@ -105,7 +105,7 @@ class Variables(MutableMapping[str, Any]):
         own = {name: unwrap(self._scope[name]) for name in wanted | unit.bound if name in self._scope}
         kept = sorted({*unit.bound, *own})
         scope = {**self._fetch(unit, wanted), **own, KEPT: kept}
-        match self._language.run_isolated(self._isolate, unit, scope, "exec"):
+        match self._language.run_isolated(self._run_in_worker, unit, scope, "exec"):
             case value, dict(variables), list(lost):
                 pass
             case _:
@@ -134,5 +134,5 @@ class Variables(MutableMapping[str, Any]):
                 scope |= self._fetch(unit, wanted)
             scope |= {name: self._scope[name] for name in wanted & self._scope.keys()}
         if language.isolated:
-            return language.run_isolated(self._isolate, unit, scope, "exec")
+            return language.run_isolated(self._run_in_worker, unit, scope, "exec")
         return language.run_private(unit, scope, Budget(language.limits, self._redo) if self._redo else None)

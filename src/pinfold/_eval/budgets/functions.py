@@ -19,7 +19,7 @@ from pinfold._eval.budgets.memory import Memory
 _GENERATOR, _COROUTINE, _ASYNC_GENERATOR = 0x20, 0x80, 0x200  # The flags of a code object.
 
 
-def entrance(limits: Limits) -> Callable[[], Budget]:
+def make_enter(limits: Limits) -> Callable[[], Budget]:
     """Return what a function calls first. It must lower `depth` on its way out, and end the budget at zero."""
 
     def enter() -> Budget:
@@ -32,7 +32,7 @@ def entrance(limits: Limits) -> Callable[[], Budget]:
     return enter
 
 
-class _Life:
+class _Stepper:
     """Steps one generator or coroutine."""
 
     def __init__(self, enter: Callable[[], Budget]) -> None:
@@ -106,13 +106,13 @@ class _Awaitable:
 
 
 def proceed() -> None:
-    """Stands wherever the source could go on after an exception."""
+    """Called wherever the source could go on after an exception. It raises again if a budget is spent."""
     budget = state.budget
     if isinstance(sys.exception(), GeneratorExit) or not budget.depth:
         frame = sys._getframe(1)
         suspends = frame.f_code.co_flags & (_GENERATOR | _COROUTINE | _ASYNC_GENERATOR)
         # The collector closes a forgotten generator directly, outside its budget. Its clean-up code does not run.
-        collected = suspends and not (frame.f_back and frame.f_back.f_code is _Life.drive.__code__)
+        collected = suspends and not (frame.f_back and frame.f_back.f_code is _Stepper.drive.__code__)
         if collected or budget.denial or not budget.depth:
             raise GeneratorExit
     if budget.denial:
@@ -120,8 +120,8 @@ def proceed() -> None:
 
 
 def guard_generator(enter: Callable[[], Budget], inner: Any) -> Any:
-    life = _Life(enter)
-    outer: Any = life.drive_async(inner) if isinstance(inner, AsyncGeneratorType) else life.drive(inner)
+    stepper = _Stepper(enter)
+    outer: Any = stepper.drive_async(inner) if isinstance(inner, AsyncGeneratorType) else stepper.drive(inner)
     outer.__name__, outer.__qualname__ = inner.__name__, inner.__qualname__
     return outer
 
@@ -134,7 +134,7 @@ def guard_function(enter: Callable[[], Budget], function: Any) -> Any:
     if flags & _COROUTINE:
 
         async def wait(*args: Any, **kwargs: Any) -> Any:
-            return await _Awaitable(_Life(enter).drive(function(*args, **kwargs)))
+            return await _Awaitable(_Stepper(enter).drive(function(*args, **kwargs)))
 
         return functools.update_wrapper(wait, function)
 

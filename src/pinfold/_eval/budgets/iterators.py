@@ -17,7 +17,7 @@ from typing import Any, NoReturn
 
 from pinfold._eval.budgets.budget import current, reserve, timed_turns, turns
 from pinfold._eval.budgets.operators import count_of
-from pinfold._eval.budgets.text_sizes import shown
+from pinfold._eval.budgets.text_sizes import priced_for_text
 from pinfold._eval.disguises import STAND_INS, StandInType, callable_like, class_like, stands_for
 
 
@@ -31,7 +31,7 @@ class _Metered(compress, metaclass=StandInType):  # type: ignore[type-arg]
         raise TypeError(f"cannot create {cls.__name__!r} instances")
 
     def __repr__(self) -> str:
-        shown(getattr(self, "_repeated", None))
+        priced_for_text(getattr(self, "_repeated", None))
         return repr(self._inner)
 
     def __copy__(self) -> Any:

@@ -12,8 +12,8 @@ from typing import Any
 
 from pinfold._eval.budgets.budget import allocate, current, reserve
 from pinfold._eval.budgets.iterators import metered, timed_loop
-from pinfold._eval.budgets.operators import PRICES, bits_of, count_of, expect_bits, piece, price_rounding
-from pinfold._eval.budgets.text_sizes import shown, size_of, width_of
+from pinfold._eval.budgets.operators import PRICES, bits_of, count_of, expect_bits, price_rounding, priced_addend
+from pinfold._eval.budgets.text_sizes import priced_for_text, size_of, width_of
 from pinfold._eval.disguises import raise_if_miscalled
 
 Guard = Callable[..., Any]
@@ -93,7 +93,7 @@ def _join(method: Any, separator: Any, iterable: Any, /) -> Any:
 
 
 def _extend(method: Any, receiver: Any, iterable: Any, /) -> Any:
-    return method(piece(iterable))
+    return method(priced_addend(iterable))
 
 
 def _iterate(method: Any, receiver: Any, /) -> Any:
@@ -104,7 +104,7 @@ def _written(stream: Any, text: Any) -> Any:
     """A StringIO only refers to what is written, and allocates all of it at once when it is read."""
     if issubclass(type(stream), StringIO):
         reserve(StringIO.tell(stream) + size_of(text))
-    return piece(text)
+    return priced_addend(text)
 
 
 def _write_lines(method: Any, stream: Any, lines: Any, /) -> Any:
@@ -126,12 +126,12 @@ def _limit_denominator(method: Any, fraction: Any, /, max_denominator: Any = 100
 def _shuffle(method: Any, generator: Any, /, x: Any) -> Any:
     """`shuffle` believes the length, which the source can make up."""
     if type(x) is not list:
-        return method(_Checked(x))
+        return method(_TimedSequence(x))
     current().expect_seconds(len(x) * 5e-7, f"shuffling {len(x):,} items takes too long")
     return method(x)
 
 
-class _Checked:
+class _TimedSequence:
     """A sequence that looks at the clock."""
 
     def __init__(self, items: Any) -> None:
@@ -149,7 +149,7 @@ class _Checked:
 
 
 def _show(method: Any, receiver: Any, /, *specification: Any) -> Any:
-    shown(receiver)
+    priced_for_text(receiver)
     return allocate(sum(map(width_of, specification)), method, *specification)
 
 
@@ -171,7 +171,7 @@ def _draw(method: Any, receiver: Any, /, *args: Any, **kwargs: Any) -> Any:
     return method(*args, **kwargs)
 
 
-class _Watched:
+class _TimedGenerator:
     """Stands for a generator in a method that draws until a number fits, which for some arguments none does."""
 
     def __init__(self, generator: Any) -> None:
@@ -188,7 +188,7 @@ class _Watched:
 
 
 def _variate(name: str) -> Guard:
-    return lambda method, receiver, /, *args, **kwargs: getattr(_Watched(receiver), name)(*args, **kwargs)
+    return lambda method, receiver, /, *args, **kwargs: getattr(_TimedGenerator(receiver), name)(*args, **kwargs)
 
 
 def _operator(name: str, reflected: bool) -> Guard:
@@ -214,8 +214,8 @@ def _build() -> dict[tuple[str, str], Guard]:
         (["decimal.Decimal"], "__format__", _show),
         (containers, "__repr__ __str__", _show),
         (_NUMBERS, "__round__", _round),
-        (["_csv.writer"], "writerow", lambda method, _, row, /: method(shown(row))),
-        (["_csv.writer"], "writerows", lambda method, _, rows, /: method(map(shown, timed_loop(rows)))),
+        (["_csv.writer"], "writerow", lambda method, _, row, /: method(priced_for_text(row))),
+        (["_csv.writer"], "writerows", lambda method, _, rows, /: method(map(priced_for_text, timed_loop(rows)))),
         (["_io._IOBase", "_io.BytesIO"], "writelines", _write_lines),
         (_STREAMS, "write", lambda method, stream, text, /: method(_written(stream, text))),
         (_STREAMS, "seek", _seek),
@@ -225,15 +225,8 @@ def _build() -> dict[tuple[str, str], Guard]:
         (_RANDOM, "randbytes", _sized(_first_argument)),
         (_RANDOM, "choices sample", _draw),
     ]
-    for name in (
-        "betavariate",
-        "binomialvariate",
-        "gammavariate",
-        "lognormvariate",
-        "normalvariate",
-        "vonmisesvariate",
-    ):
-        rows.append((_RANDOM, name, _variate(name)))
+    for distribution in "beta binomial gamma lognorm normal vonmises".split():
+        rows.append((_RANDOM, f"{distribution}variate", _variate(f"{distribution}variate")))
     for name in PRICES:
         rows.append(((*_SEQUENCES, *_NUMBERS), f"__{name}__ __i{name}__", _operator(name, False)))
         rows.append(((*_SEQUENCES, *_NUMBERS), f"__r{name}__", _operator(name, True)))

@@ -57,19 +57,19 @@ def expect_bits(bits: float) -> None:
         current().expect_bits(bits)
 
 
-def piece(value: Any) -> Any:
-    """Pass a value that is about to be added to a sequence. Only a large one can double it."""
+def priced_addend(value: Any) -> Any:
+    """Return the value, once there is room to add it to a sequence. Only a large one can double that sequence."""
     kind = type(value)
     if kind is not int and kind is not float and (kind is not str or len(value) > SMALL):
         reserve(size_of(value))
     return value
 
 
-# Each price function raises if the operation is too dear, and returns the size of a sequence that it makes.
+# Each price function raises if the operation is too costly, and returns the size of a sequence that it makes.
 
 
 def _price_sum(left: Any, right: Any) -> int:
-    piece(right)
+    priced_addend(right)
     return 0
 
 
@@ -202,8 +202,8 @@ class _Operand:
         return GUARDED["ilshift"](self.value, other)
 
 
-class Place:
-    """Stands for the container or the object of such a statement."""
+class AugmentedTarget:
+    """Stands for the `container` or the `thing` of such a statement, and hands out its items as `_Operand`s."""
 
     __slots__ = ("_target",)
 
@@ -223,7 +223,7 @@ class Place:
         setattr(_target(self), name, value)
 
 
-_target = vars(Place)["_target"].__get__
+_target = vars(AugmentedTarget)["_target"].__get__
 
 
 class _Shelf(threading.local):

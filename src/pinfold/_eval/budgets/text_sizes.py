@@ -61,8 +61,8 @@ def text_size(value: Any, known: dict[int, int] | None = None) -> int:
     return known[id(value)]
 
 
-def shown(value: Any) -> Any:
-    """Pass a value that is about to become text."""
+def priced_for_text(value: Any) -> Any:
+    """Return the value, once there is room for its text."""
     kind = type(value)
     if kind in _SCALARS or (kind is str and len(value) <= SMALL):
         return value
@@ -83,7 +83,7 @@ def checked_specification(specification: str) -> str:
 
 
 def guarded_format(value: object, specification: str = "", /) -> str:
-    return allocate(width_of(specification), format, shown(value), specification)
+    return allocate(width_of(specification), format, priced_for_text(value), specification)
 
 
 def percent_size(template: Any, values: Any) -> int:

@@ -62,8 +62,10 @@ def _added(builder: Builder, left: Any, right: Any, visit: Visit) -> Any:
     right = visit(right)
     if parts := builder.twice(right):
         first, again = parts
-        return at(right, ast.IfExp(builder.type_test(first, _IS, "int"), again, builder.call(right, "piece", again)))
-    return builder.call(right, "piece", right)
+        return at(
+            right, ast.IfExp(builder.type_test(first, _IS, "int"), again, builder.call(right, "priced addend", again))
+        )
+    return builder.call(right, "priced addend", right)
 
 
 def _variables(node: Any, names: dict[str, Any], depth: int = 0) -> bool | None:
@@ -155,5 +157,5 @@ def augmented(builder: Builder, node: Any, visit: Visit) -> Any:
         old = variable(node.target, node.target.id)
         return at(node, ast.Assign([node.target], builder.call(node, f"i{guard}", old, node.value)))
     if guard:
-        node.target.value = builder.call(node.target, "place", node.target.value)
+        node.target.value = builder.call(node.target, "augmented target", node.target.value)
     return node

@@ -1,5 +1,7 @@
 """From text to a `Unit`: parse, check, rewrite and compile. Units are kept, so the same text is translated once."""
 
+import __future__
+
 import ast
 import functools
 import itertools
@@ -16,7 +18,7 @@ from pinfold._eval.compile.functions import with_source_names
 from pinfold._eval.compile.rejection import Violation, rejection
 from pinfold._eval.compile.rewriter import Rewriter
 
-_FUTURE_ANNOTATIONS = 0x1000000
+_FUTURE_ANNOTATIONS = __future__.annotations.compiler_flag
 _MAX_UNITS = 512
 # Parsing takes some hundred bytes for each character, before the nodes can be counted.
 _CHARACTERS_PER_NODE, _MIN_CHARACTERS = 10, 100_000

@@ -19,7 +19,7 @@ from pinfold._eval.compile.nodes import (
     parameters,
     template,
     variable,
-)  # fmt: skip
+)
 
 
 def is_light(function: Any) -> bool:
@@ -27,7 +27,7 @@ def is_light(function: Any) -> bool:
 
 
 def add_entry_and_exit(builder: Builder, function: Any, light: bool) -> None:
-    """The usual case of `budgets.functions.entrance` is written out, because a call would double the cost."""
+    """The usual case of `budgets.functions.make_enter` is written out, because a call would double the cost."""
     index = after_preamble(function.body)
     quick = [template("budget.depth = depth + 1")]
     if light:

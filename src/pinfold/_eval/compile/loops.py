@@ -22,7 +22,7 @@ from pinfold._eval.compile.nodes import (
     template,
     variable,
     walk,
-)  # fmt: skip
+)
 
 _LIGHT = frozenset([
     ast.Name, ast.Constant, ast.BinOp, ast.UnaryOp, ast.BoolOp, ast.Compare, ast.IfExp, ast.If, ast.Assign,

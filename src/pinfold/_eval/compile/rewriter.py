@@ -49,7 +49,7 @@ from pinfold._eval.compile.nodes import (
     parameters,
     statement,
     variable,
-)  # fmt: skip
+)
 from pinfold._eval.library.builtin_names import DRAINING, EXITS
 from pinfold._eval.runtime.attributes import Attributes
 from pinfold._eval.runtime.ownership import ADOPTER
@@ -189,17 +189,17 @@ class Rewriter(Builder):
         self._children(node)
         for each in node.targets:
             if type(each) is ast.Subscript and type(each.slice) is ast.Slice:
-                node.value = self.call(node.value, "piece", node.value)
+                node.value = self.call(node.value, "priced addend", node.value)
         return node
 
     def on_Starred(self, node: Any) -> Any:
         self._children(node)
         if type(node.ctx) is ast.Load:
-            node.value = self.call(node, "piece", node.value)
+            node.value = self.call(node, "priced addend", node.value)
         return node
 
     def on_FormattedValue(self, node: Any) -> Any:
-        node.value = self.call(node.value, "shown", self.visit(node.value))
+        node.value = self.call(node.value, "priced for text", self.visit(node.value))
         specification = node.format_spec
         if specification is not None:
             parts = getattr(specification, "values", [specification])
@@ -221,7 +221,7 @@ class Rewriter(Builder):
         self._callee = node.func
         self._children(node)
         if name == "str" and only is not None and type(only) is not ast.Starred:
-            node.args = [self.call(only, "shown", node.args[0])]
+            node.args = [self.call(only, "priced for text", node.args[0])]
         return node
 
     # Loops

@@ -8,7 +8,7 @@ from typing import Any
 
 from pinfold._eval.budgets import iterators, methods, operators
 from pinfold._eval.budgets.budget import reserve
-from pinfold._eval.budgets.text_sizes import guarded_format, shown, size_of, text_size
+from pinfold._eval.budgets.text_sizes import guarded_format, priced_for_text, size_of, text_size
 from pinfold._eval.disguises import REAL_CLASSES, STAND_INS, class_like, like_those_of
 from pinfold._eval.library import numbers
 from pinfold._eval.runtime.attributes import Attributes, exact_name
@@ -55,7 +55,7 @@ def caught(classes: Any) -> Any:
 
 
 _SHARED: dict[str, Any] = {
-    "ascii": lambda value, /: ascii(shown(value)),
+    "ascii": lambda value, /: ascii(priced_for_text(value)),
     "bytearray": checked_class(bytearray, _buffer_size),
     "bytes": checked_class(bytes, _buffer_size),
     "divmod": operators.GUARDED["divmod"],
@@ -63,7 +63,7 @@ _SHARED: dict[str, Any] = {
     "iter": iterators.guarded_iter,
     "pow": operators.guarded_pow,
     "range": iterators.Range,
-    "repr": lambda value, /: repr(shown(value)),
+    "repr": lambda value, /: repr(priced_for_text(value)),
     "round": operators.guarded_round,
     "sum": _sum,
     **iterators.BUILTIN_ITERATORS,

@@ -7,8 +7,8 @@ from types import SimpleNamespace
 from typing import Any, NoReturn
 
 from pinfold._eval.budgets import iterators
-from pinfold._eval.budgets.operators import GUARDED, piece
-from pinfold._eval.budgets.text_sizes import shown
+from pinfold._eval.budgets.operators import GUARDED, priced_addend
+from pinfold._eval.budgets.text_sizes import priced_for_text
 from pinfold._eval.disguises import class_like, stands_for
 from pinfold._eval.library.builtin_names import EXITS
 from pinfold._eval.library.interruptible import private_copy
@@ -47,7 +47,7 @@ def _getter_class(real: Any, apply: Callable[..., Any]) -> Any:
         "__slots__": ("_parts",),
         "__new__": __new__,
         "__call__": lambda self, value, /: apply(value, *self._parts[0], **self._parts[1]),
-        "__repr__": lambda self: repr(shown(self._parts)[2]),
+        "__repr__": lambda self: repr(priced_for_text(self._parts)[2]),
         "__copy__": lambda self: self,
         "__deepcopy__": lambda self, memo: self,
     }
@@ -70,9 +70,9 @@ def operator_stand_ins(attributes: Attributes) -> dict[str, Any]:
         "attrgetter": _getter_class(operator.attrgetter, get),
         "length_hint": iterators.length_hint,
         "methodcaller": _getter_class(operator.methodcaller, call),
-        "concat": lambda left, right, /: operator.concat(left, piece(right)),
-        "iconcat": lambda left, right, /: vars(operator)["iconcat"](left, piece(right)),
-        "setitem": lambda container, key, value, /: operator.setitem(container, key, piece(value)),
+        "concat": lambda left, right, /: operator.concat(left, priced_addend(right)),
+        "iconcat": lambda left, right, /: vars(operator)["iconcat"](left, priced_addend(right)),
+        "setitem": lambda container, key, value, /: operator.setitem(container, key, priced_addend(value)),
     }
 
 

@@ -1,4 +1,4 @@
-"""Private copies of modules written in Python, which look at the budget in every loop and every function.
+"""Private copies of modules written in Python, which check the budget in every loop and every function.
 
 Some of their functions take quadratic time or worse, and never call back into the source. Pricing each one would mean
 knowing its algorithm, in every version of Python.
@@ -19,7 +19,7 @@ from pinfold._eval.reports import refusal
 _DATA = (str, bytes, bytearray, int, float, type(None), list, tuple, dict, FunctionType, BuiltinFunctionType)
 
 
-def _look() -> bool:
+def _check_budget() -> bool:
     if state.budget.depth:
         state.budget.check()
     return True
@@ -34,13 +34,13 @@ def private_copy(name: str) -> Any:
         raise refusal(name, "it can only be held to the budgets if Python is installed with its source files")
     tree = ast.parse(source)
     for node in list(ast.walk(tree)):
-        look = ast.Call(ast.Name("<look>", ast.Load()), [], [])
+        check = ast.Call(ast.Name("<check budget>", ast.Load()), [], [])
         if isinstance(node, (ast.For, ast.While, ast.FunctionDef)):
-            node.body.insert(int(isinstance(node, ast.FunctionDef) and bool(ast.get_docstring(node))), ast.Expr(look))
+            node.body.insert(int(isinstance(node, ast.FunctionDef) and bool(ast.get_docstring(node))), ast.Expr(check))
         elif isinstance(node, ast.comprehension):
-            node.ifs.insert(0, look)
+            node.ifs.insert(0, check)
     module: ModuleType = importlib.util.module_from_spec(spec)
-    vars(module)["<look>"] = _look
+    vars(module)["<check budget>"] = _check_budget
     exec(compile(ast.fix_missing_locations(tree), spec.origin, "exec", dont_inherit=True), vars(module))
     for key, value in vars(real).items():  # The caller must get the exceptions and results that it knows.
         if isinstance(value, type) and issubclass(value, (BaseException, tuple)):

@@ -8,11 +8,14 @@ from pinfold._eval.runtime.attributes import Attributes
 
 # For each file of this package, the modules for which it has a function `MODULE_stand_ins(attributes)`.
 _MODULES = {
+    "copies": "copy",
     "data": "graphlib heapq itertools operator sys types",
+    "data_classes": "dataclasses",
     "decimals": "decimal",
     "encodings": "base64 hmac secrets struct zlib",
+    "enumerations": "enum",
     "numbers": "colorsys fractions math random statistics",
-    "objects": "abc collections copy dataclasses enum functools typing",
+    "objects": "abc collections functools typing",
     "regular_expressions": "re",
     "streams": "csv io json pprint",
     "text": "difflib html shlex string textwrap tomllib unicodedata urllib.parse",

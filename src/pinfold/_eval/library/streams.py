@@ -9,7 +9,7 @@ from typing import Any
 from pinfold._eval.budgets.budget import allocate, current, reserve
 from pinfold._eval.budgets.iterators import timed_loop
 from pinfold._eval.budgets.operators import count_of
-from pinfold._eval.budgets.text_sizes import shown, size_of, text_size
+from pinfold._eval.budgets.text_sizes import priced_for_text, size_of, text_size
 from pinfold._eval.disguises import class_like, stands_for
 from pinfold._eval.library.interruptible import private_copy
 from pinfold._eval.reports import refusal
@@ -78,7 +78,7 @@ def csv_stand_ins(attributes: Attributes) -> dict[str, Any]:
     def writerow(self: Any, rowdict: Any) -> Any:
         if not issubclass(type(rowdict), Mapping):  # Its methods are called by name.
             raise TypeError(f"a row must be a mapping, not {type(rowdict).__name__!r}")
-        shown((rowdict, self.restval))
+        priced_for_text((rowdict, self.restval))
         return csv.DictWriter.writerow(self, rowdict)
 
     def writerows(self: Any, rowdicts: Any) -> None:
@@ -106,8 +106,8 @@ def pprint_stand_ins(attributes: Attributes) -> dict[str, Any]:
 
     methods = {
         "__init__": __init__,
-        "pformat": lambda self, object: base.pformat(self, shown(object)),
-        "pprint": lambda self, object: base.pprint(self, shown(object)),
+        "pformat": lambda self, object: base.pformat(self, priced_for_text(object)),
+        "pprint": lambda self, object: base.pprint(self, priced_for_text(object)),
     }
     printer = class_like(base, (base,), methods, final=True)
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from pinfold._eval.budgets.budget import reserve
-from pinfold._eval.budgets.text_sizes import guarded_format, shown, text_size, width_of
+from pinfold._eval.budgets.text_sizes import guarded_format, priced_for_text, text_size, width_of
 
 Read = Callable[[Any, str], Any]
 
@@ -23,7 +23,7 @@ def formatter_class(read: Read) -> type[string.Formatter]:
             return value, first
 
         def convert_field(self, value: Any, conversion: str | None) -> Any:
-            return super().convert_field(shown(value), conversion)
+            return super().convert_field(priced_for_text(value), conversion)
 
         def format_field(self, value: Any, format_spec: str) -> Any:
             return guarded_format(value, format_spec)

@@ -8,6 +8,7 @@ from types import FrameType, FunctionType
 from typing import Any, TypeVar
 
 from pinfold._eval.budgets.functions import is_wrapper
+from pinfold._eval.reports import refusal
 
 T = TypeVar("T")
 
@@ -49,6 +50,11 @@ def is_own(value: Any) -> bool:
     if kind is FunctionType:
         return MARK in value.__builtins__ or is_wrapper(value)
     return is_own_class(value) if issubclass(kind, type) else is_own_class(kind) or kind in SOURCE_MADE
+
+
+def require_own(value: Any, helper: str) -> None:
+    if not is_own(value):
+        raise refusal(helper, "it may only be applied to a class, an instance or a function of the source's own")
 
 
 def source_made(cls: T) -> T:
