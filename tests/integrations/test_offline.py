@@ -9,6 +9,7 @@ pytestmark = [pytest.mark.kernel, pytest.mark.slow, pytest.mark.timeout(450)]
 
 SUITES = {
     "ray_suite.py": ["ray"],
+    "service_suite.py": ["fastapi", "uvicorn", "openpyxl"],
     "smolagents_suite.py": ["smolagents"],
     "tools_suite.py": ["langchain", "pydantic_ai"],
 }
