@@ -8,6 +8,7 @@ import pytest
 pytestmark = [pytest.mark.kernel, pytest.mark.slow, pytest.mark.timeout(450)]
 
 SUITES = {
+    "pydantic_ai_suite.py": ["pydantic_ai"],
     "ray_suite.py": ["ray"],
     "service_suite.py": ["fastapi", "uvicorn", "openpyxl"],
     "smolagents_suite.py": ["smolagents"],
