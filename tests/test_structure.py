@@ -28,6 +28,7 @@ ORDER = """
 LATE_IMPORTS = {
     ("_policy/policy.py", "_facts"): "Policy.parse and Policy.load are public, and need files and the environment",
     ("_python/dynamic_code.py", "_workers"): "eval-isolation=process runs the evaluation in a worker",
+    ("_python/isolation.py", "_workers"): "an isolate= rule turns an import into a stand-in for a worker's module",
 }
 
 

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from pinfold._policy.decisions.files import FileRules
 
 VARIABLE = "PINFOLD_SESSION"
+LENT_PACKAGES = "/site-packages"  # In the run directory: what `isolate=` needs and another interpreter may lack.
 
 # Taken before the guards wrap anything.
 _open, _write, _close = os.open, os.write, os.close
@@ -35,6 +36,7 @@ class Session:
         self.shown = tuple(rules.shown)
         self.scripts = [grant.path for grant in rules.files.grants if grant.purpose == "the program"]
         self.packages = [grant.path for grant in rules.files.grants if grant.purpose == "installed packages"]
+        self.packages.append(directory + LENT_PACKAGES)
         self.provider = provider  # The one that was really started.
         self.kernel = provider.has_kernel
         self.watched = watched  # An audit log or a learner listens.
@@ -61,7 +63,12 @@ class Session:
 
     def save(self) -> None:
         with open(self.directory + "/session", "wb") as file:
-            rules = pack(self.policy, self.files)
+            policy = self.policy
+            if policy.rules_for("isolate"):
+                from pinfold._policy.isolation import as_known_inside
+
+                policy = as_known_inside(policy)
+            rules = pack(policy, self.files)
             file.write(
                 marshal.dumps((rules, self.shown, self.scripts, self.packages, self.provider.name, self.watched))
             )

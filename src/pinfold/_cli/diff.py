@@ -5,7 +5,8 @@ import argparse
 from pinfold._cli.output import argument_parser, carry_out, print_json, print_rows, rule_fields, warn
 from pinfold._facts.file_grants import file_rules
 from pinfold._policy import select_policy
-from pinfold._policy.review.compare import Change, gains
+from pinfold._policy.review.compare import Change
+from pinfold._policy.review.compare_packages import all_gains
 
 
 def main(arguments: list[str]) -> int:
@@ -17,23 +18,22 @@ def main(arguments: list[str]) -> int:
 
 def _diff(options: argparse.Namespace) -> int:
     old, new = select_policy(options.old, warn=lambda _: None), select_policy(options.new, warn=warn)
-    old_files, new_files = file_rules(old), file_rules(new)
-    changes = {"gained": gains(old, new, old_files, new_files), "lost": gains(new, old, new_files, old_files)}
+    changes = {"gained": list(all_gains(old, new, file_rules)), "lost": list(all_gains(new, old, file_rules))}
     if options.json:
-        print_json({name: list(map(_as_object, found)) for name, found in changes.items()})
+        print_json({name: [_as_object(*each) for each in found] for name, found in changes.items()})
     elif any(changes.values()):
-        print_rows("Gained", [_as_row("+", change) for change in changes["gained"]])
-        print_rows("Lost", [_as_row("-", change) for change in changes["lost"]])
+        print_rows("Gained", [_as_row("+", *each) for each in changes["gained"]])
+        print_rows("Lost", [_as_row("-", *each) for each in changes["lost"]])
     else:
         print("The two policies give the same rights.")
     return 1 if changes["gained"] else 0
 
 
-def _as_object(change: Change) -> dict[str, str]:
+def _as_object(package: str, change: Change) -> dict[str, str]:
     kind, right, rule = change
-    return {"kind": kind, "right": right, **rule_fields(rule)}
+    return {"kind": kind, "right": right, **rule_fields(rule)} | ({"package": package} if package else {})
 
 
-def _as_row(sign: str, change: Change) -> tuple[str, str]:
+def _as_row(sign: str, package: str, change: Change) -> tuple[str, str]:
     _, right, rule = change
-    return f"{sign} {right}", f"{rule.text} ({rule.origin})" if rule else ""
+    return f"{sign} {package and f'{package}: '}{right}", f"{rule.text} ({rule.origin})" if rule else ""

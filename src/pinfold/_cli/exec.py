@@ -53,6 +53,10 @@ def _target(policy: "Policy", words: list[str]) -> "tuple[Policy, CommandTarget]
     # For a target that is too old itself, the start has said it.
     is_news = keys and (target.is_guarded or not target.installation)
     target.too_old_notice = f"it is too old for the Python layer, so nothing enforces {keys}" if is_news else ""
+    if isolating := policy.rule_for("isolate"):
+        target.too_old_notice = None  # It would import the package plainly, so it must not start.
+        if target.installation and not target.is_guarded:
+            raise SandBoxError(f"{isolating.origin}: '{isolating.text}' needs Python 3.11 or later")
     implied = [
         Rule(("python-import", module, f"python-import={module}", "the console script", "", None))
         for module in dict.fromkeys(target.entry_modules)
@@ -87,4 +91,4 @@ def _python_keys(policy: "Policy") -> str:
     """Those that someone wrote, and that only the Python layer enforces."""
     written = [rule.key for rule in policy.rules if not rule.origin.startswith("built-in policy")]
     keys = dict.fromkeys(key for key in written if key.startswith(("python-", "eval-")) and policy.python_layer)
-    return " and ".join(keys)
+    return " and ".join([*keys, *(["isolate"] if policy.rules_for("isolate") else [])])

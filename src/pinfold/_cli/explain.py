@@ -19,6 +19,7 @@ from pinfold._policy.decisions import file_operations as files
 from pinfold._policy.decisions import network_operations as network
 from pinfold._policy.decisions.files import Grant
 from pinfold._policy.decisions.http import HttpRules
+from pinfold._policy.isolation import package_policy, packages, rule_for_module
 from pinfold._policy.language import call_table, http_rules
 from pinfold._policy.language.syntax import Mistake, suggest
 
@@ -57,6 +58,7 @@ def main(arguments: list[str]) -> int:
     parser.add_argument("new_path", metavar="NEW_PATH", nargs="?", help="for rename and link")
     parser.add_argument("--policy", metavar="FILE", help=f"default: ./{DEFAULT_FILE}, else the built-in policy")
     parser.add_argument("--address", help="what HOST resolves to; default: some public address. Nothing is looked up")
+    parser.add_argument("--package", metavar="MODULE", help="ask about the sandbox of this isolated package")
     parser.epilog = "--KEY=VALUE adds a policy rule."
     parser.allow_abbrev = False
     options, extra = parser.parse_known_intermixed_args(arguments)
@@ -77,6 +79,8 @@ def main(arguments: list[str]) -> int:
 
 def _explain(options: argparse.Namespace) -> int:
     policy = select_policy(options.policy, options.rules, warn=warn)
+    if options.package:
+        policy = _policy_of(options.package, policy)
     action, target = options.action, options.target
     verdict = _judge(policy, action, target, options.new_path, options.address)
     if isinstance(verdict, Denial):
@@ -96,9 +100,18 @@ def _explain(options: argparse.Namespace) -> int:
     return 0 if allowed else 1
 
 
+def _policy_of(module: str, policy: Policy) -> Policy:
+    for outer in (policy, *(inner for _, inner in packages(policy))):
+        if rule := rule_for_module(outer, module):
+            return package_policy(outer, rule)
+    raise _BadTarget(f"no isolate rule covers '{module}'")
+
+
 def _judge(policy: Policy, action: str, target: str, new_path: str, address: str | None) -> Verdict:
     if not target:
         raise _BadTarget("TARGET is empty")
+    if action == "import" and (isolating := rule_for_module(policy, target)):
+        return isolating
     if not capabilities_of(policy).confines:
         return "os-sandbox=none confines nothing"
     if action in ("import", "call") and not policy.python_layer:

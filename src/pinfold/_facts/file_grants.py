@@ -7,7 +7,7 @@ from pinfold._facts import system_paths
 from pinfold._facts.grant_list import GrantList
 from pinfold._facts.links import home
 from pinfold._facts.python_installation import PythonInstallation, this_python
-from pinfold._policy.decisions.files import ANY_RUN_FOLDER, FileRules, Grant, is_within
+from pinfold._policy.decisions.files import ANY_RUN_FOLDER, PACKAGES_SOCKET, FileRules, Grant, is_within
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -53,8 +53,17 @@ def file_rules(policy: "Policy", program: Program | None = None) -> FileRules:
     return place(policy, program or Program(import_roots=[policy.directory]))
 
 
-def place(policy: "Policy", program: Program, run_directory: str = "", records: "Sequence[str]" = ()) -> FileRules:
-    """`records` are the audit log and the policy that is being learned."""
+def place(
+    policy: "Policy",
+    program: Program,
+    run_directory: str = "",
+    records: "Sequence[str]" = (),
+    family: "Policy | None" = None,
+) -> FileRules:
+    """`records` are the audit log and the policy that is being learned.
+
+    For an isolated package, `family` is the policy of the program that the user started.
+    """
     found = GrantList()
     _add_system(found)
     _add_own_python(found, is_target=not (program.add_target or program.like))
@@ -73,6 +82,10 @@ def place(policy: "Policy", program: Program, run_directory: str = "", records: 
         editable = program.add_target(found, {module.partition(".")[0] for module in named})
         found.installed += [grant.path for grant in found.grants if grant.purpose in _OF_THE_TARGET[1:]]
         editable = found.outside_installation(editable)
+    if family or policy.rules_for("isolate"):
+        from pinfold._facts import packages
+
+        packages.keep_apart(found, family or policy, [*program.import_roots, *editable])
     _add_sources(found, program, named, editable)
     _add_programs(found, policy, program.python)
     # A policy that is absent today is still read by the next run.
@@ -89,8 +102,10 @@ def place(policy: "Policy", program: Program, run_directory: str = "", records: 
         found.grant(run_directory, "read", "Pinfold's run folder")
         for name in ("tmp", "shm", "reports"):
             found.grant(f"{run_directory}/{name}", "write", "the private temporary directory")
-    ignores = policy.rules_for("ignore")
-    return FileRules(found.grants, ignores, found.protected, found.links, policy.directory, policy.learning, home())
+        if policy.rules_for("isolate"):
+            found.protect(run_directory + "/packages", PACKAGES_SOCKET)
+    ignores, settings = policy.rules_for("ignore"), (policy.directory, policy.learning, home())
+    return FileRules(found.grants, ignores, found.protected, found.links, *settings, pinned=found.pinned)
 
 
 def _add_system(found: GrantList) -> None:

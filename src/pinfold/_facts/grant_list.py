@@ -23,6 +23,8 @@ class GrantList:
         self.links: dict[str, str] = {}
         self.installed: list[str] = []
         self.exposed: dict[str, str] = {}
+        self.pinned: list[str] = []  # What the other sandboxes of the run are granted,
+        self.writable_by_others: set[str] = set()  # and what they can write.
         self._protected_in_every_run: AbstractSet[str] = self.protected.keys()
         self._seen: dict[str, str | None] = {}
         self._granted: set[tuple[str, str]] = set()
@@ -67,7 +69,7 @@ class GrantList:
     def is_writable(self, path: str) -> bool:
         """Whether some run under this policy could have written it."""
         places = lineage(path)
-        is_exposed = any(self.exposed.get(place) == "write" for place in places)
+        is_exposed = any(self.exposed.get(place) == "write" or place in self.writable_by_others for place in places)
         return is_exposed and self._protected_in_every_run.isdisjoint(places)
 
     def is_exposed(self, path: str) -> bool:
@@ -78,7 +80,7 @@ class GrantList:
 
     def may_be_planted(self, path: str) -> bool:
         """Whether it leads out of the exposed paths through a link that an earlier run could have made."""
-        if "write" not in self.exposed.values():
+        if "write" not in self.exposed.values() and not self.writable_by_others:
             return False
         writable_links = []
 

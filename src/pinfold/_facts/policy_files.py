@@ -48,9 +48,15 @@ def doubts_about(policy: "Policy") -> list[Doubt]:
     return list(doubts(policy, os.path.lexists, [*always_readable, sys.prefix + "/lib", sys.base_prefix + "/lib"]))
 
 
+def _with_package_links(rule: Rule) -> tuple[object, ...]:
+    modules, path, data = rule.parsed
+    return (*rule[:5], (modules, path, _with_link_targets(data)))
+
+
 def _with_link_targets(data: PolicyData) -> PolicyData:
     """Files are judged by their real paths, so an `ignore` pattern that leads through a link gets a twin."""
     rules, directory, sources, learning = data
+    rules = tuple(_with_package_links(Rule(rule)) if rule[0] == "isolate" else rule for rule in rules)
     ignores = {rule.value: rule for rule in map(Rule, rules) if rule.key == "ignore"}
     twins = {}
     for pattern, rule in ignores.items():

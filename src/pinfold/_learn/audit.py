@@ -10,6 +10,7 @@ from pinfold._events import Event
 from pinfold._learn.probes import is_optional_setting
 from pinfold._learn.redaction import Redactor
 from pinfold._policy import Policy
+from pinfold._policy.isolation import packages
 
 # What one run may add. Past half of it repeats are left out, so that a loop cannot bury a different denial.
 MAX_BYTES = 8 * 1024 * 1024
@@ -21,7 +22,8 @@ _STREAMS = {"/dev/stdout": 1, "/dev/stderr": 2}
 class AuditLog:
     def __init__(self, path: str, policy: Policy) -> None:
         self._path = path = os.fspath(path)
-        if os.path.realpath(path) in map(os.path.realpath, policy.sources):
+        sources = [*policy.sources, *(source for _, inner in packages(policy) for source in inner.sources)]
+        if os.path.realpath(path) in map(os.path.realpath, sources):
             raise SandBoxError(f"the audit log {path!r} is a policy file; choose another name")
         # An earlier run may have left a link in a writable directory, to make us append to another file.
         no_link = 0 if path.startswith("/dev/") else os.O_NOFOLLOW

@@ -21,6 +21,7 @@ WORKER_MODULE = "pinfold._workers.guest.main"
 _FORKED_MODULE = "pinfold._workers.guest.forked"  # Its `run` stands for `python -m WORKER_MODULE` after a fork.
 CHANNEL = 3  # The descriptor on which the program serves the application.
 SWEEP, RESTART_CPU_COUNT, COUNT_PROCESSES, CLOSE = b"s", b"r", b"n", b"c"
+PACKAGES = "packages"  # In the run directory: the socket of the keeper of isolated packages.
 TEMPLATE_READY, MAX_TEMPLATE_ANSWER = b"\0", 4096  # Any other answer is the reason why it cannot start.
 FORKED, STARTED, DONE, DENIED, ENDED = "forked", "started", "done", "denied", "ended"
 

@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from typing import Any
 
     from pinfold._errors import Denial
+    from pinfold._os.launcher.packages import Keeper
     from pinfold._os.target import Target
     from pinfold._policy import Policy
 
@@ -52,6 +53,15 @@ def read_frame(descriptor: int) -> "Any":
     return marshal.loads(data[4:])
 
 
+class Package:
+    """Says that a job is an isolated package's, and what it takes over from the program that the user started."""
+
+    def __init__(self, name: str, family: "Policy", protected: list[str]) -> None:
+        self.name = name
+        self.family = family  # That program's policy.
+        self.protected = protected  # Its records, and the policy files that its next run would read.
+
+
 class Job:
     """What the user or the application asked for."""
 
@@ -64,6 +74,7 @@ class Job:
         learn_file: str | None = None,
         environment: dict[str, str] | None = None,
         descriptors: "Sequence[int]" = (),
+        package: "Package | None" = None,
     ) -> None:
         """`environment` is given to the program on top of what the policy forwards.
 
@@ -75,10 +86,13 @@ class Job:
         self.learn_file = learn_file
         self.environment = environment or {}
         self.descriptors = descriptors
+        self.package = package
 
 
 class PreparedJob:
     """A job with all of its paths and environment variables worked out. Builtins only, so that `vars` can be sent."""
+
+    keeper: "Keeper | None" = None  # Set in the supervisor, if the policy isolates packages.
 
     def __init__(
         self,
@@ -93,6 +107,8 @@ class PreparedJob:
         import_roots: list[str],
         audit_log: str | None,
         learn_file: str | None,
+        package: str = "",
+        for_keeper: "tuple[Any, ...]" = (),
     ) -> None:
         self.rules = rules  # The policy and its file rules, for `_session.unpack`.
         self.run_directory = run_directory
@@ -104,6 +120,8 @@ class PreparedJob:
         self.import_roots = import_roots
         self.audit_log = audit_log
         self.learn_file = learn_file
+        self.package = package  # The modules, if the job is an isolated package's.
+        self.for_keeper = for_keeper
 
 
 class Outcome:

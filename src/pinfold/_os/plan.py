@@ -184,7 +184,7 @@ class Plan:
         trees = self._writable_trees
         if self.host.abi < landlock.ABI_WITH_REFER:
             return False
-        if any(grant.path != tree and is_within(grant.path, tree) for tree in trees for grant in files.grants):
+        if any(path != tree and is_within(path, tree) for tree in trees for path in files.granted_paths):
             return False
         # /dev/shm is a file system of its own on any host.
         devices = [self.host.identities[tree][0] for tree in trees if tree != self.host.run_directory + "/shm"]

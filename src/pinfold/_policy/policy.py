@@ -46,6 +46,9 @@ class Policy:
         for rule in by_key.get("http", ()):
             if rule.parsed[0] == "ALLOW":
                 by_key.setdefault("net", []).append(_connection_for(rule))
+        for rule in by_key.get("isolate", ()):  # An isolated module may be imported.
+            implied = (Rule(("python-import", name, rule.text, rule.origin, "", None)) for name in rule.parsed[0])
+            by_key.setdefault("python-import", []).extend(implied)
         assign(self, "_by_key", {key: tuple(group) for key, group in by_key.items()})
         assign(self, "_derived", {})
 

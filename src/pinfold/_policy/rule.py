@@ -148,6 +148,10 @@ def is_pattern(text: str) -> bool:
     return "*" in text or "?" in text or "[" in text
 
 
+def is_in_package(module: str, package: str) -> bool:
+    return module == package or module.startswith(package + ".")
+
+
 def is_variable_name(name: str) -> bool:
     return name.isascii() and name.replace("_", "a").replace(".", "a").replace("-", "a").isalnum()
 

@@ -265,7 +265,7 @@ def _fork_can_give(policy: Policy, variables: Mapping[str, str]) -> bool:
     """Not what an interpreter reads only at its start, and not what must stay outside the program's memory."""
     if sys.platform != "linux" or not all(provider.can_fork for provider in providers.candidates(policy.provider)):
         return False
-    if policy.learning or policy.rules_for("secret") or policy.rules_for("http"):
+    if policy.learning or any(map(policy.rules_for, ("secret", "http", "isolate"))):
         return False
     for name, value in variables.items():
         is_locale = name in ("LANG", "LC_ALL", "LC_CTYPE") and not value.upper().endswith(("UTF-8", "UTF8"))

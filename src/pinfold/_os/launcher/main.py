@@ -105,7 +105,12 @@ def _receive_job(orders: int) -> PreparedJob:
     message = read_frame(orders)
     if not isinstance(message, dict):
         raise SandBoxError(message or "")
-    return PreparedJob(**message)
+    job = PreparedJob(**message)
+    if job.for_keeper:
+        from pinfold._os.launcher.packages import Keeper
+
+        job.keeper = Keeper(job, run)
+    return job
 
 
 def _send(orders_end: int, order: bytes) -> None:

@@ -25,7 +25,14 @@ def prepare(job: Job, run_name: str) -> PreparedJob:
     _compile_own_bytecode()
     forwarded = _forwarded_variables(job)
     program = job.target.needs(forwarded)
-    files = place(job.policy, program, directory, [path for path in (job.audit_log, job.learn_file) if path])
+    records = [path for path in (job.audit_log, job.learn_file) if path]
+    records += job.package.protected if job.package else []
+    files = place(job.policy, program, directory, records, job.package.family if job.package else None)
+    for_keeper: tuple[object, ...] = ()
+    if job.package or job.policy.rules_for("isolate"):
+        from pinfold._os.launcher import package_jobs
+
+        for_keeper = package_jobs.prepare(job, program, files, directory, records)
     if files.exposed:
         from pinfold._policy.decisions.suggestions import foldable_directories
 
@@ -41,6 +48,8 @@ def prepare(job: Job, run_name: str) -> PreparedJob:
         import_roots=list(program.import_roots),
         audit_log=job.audit_log,
         learn_file=job.learn_file,
+        package=job.package.name if job.package else "",
+        for_keeper=for_keeper,
     )
 
 

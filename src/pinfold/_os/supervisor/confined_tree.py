@@ -14,6 +14,7 @@ class ConfinedTree:
         self.program = program
         self.parent = parent  # Of the program and of its orphans: the supervisor, or process 1 of the namespaces.
         self.rightless_launchers: set[int] = set()  # Our other children: the gateway, and what `rightless` starts.
+        self.keeper = 0  # Of isolated packages, which have limits of their own. It is one of those children too.
         self.gateway: Gateway | None = None
 
     def members(self) -> list[int]:
@@ -22,7 +23,7 @@ class ConfinedTree:
 
     def members_with_rightless(self) -> list[int]:
         """With the confined processes of the rightless sandboxes, which lie below a launcher and a supervisor each."""
-        helpers = [pid for launcher in self.rightless_launchers for pid in procfs.children(launcher)]
+        helpers = [pid for launcher in self.rightless_launchers - {self.keeper} for pid in procfs.children(launcher)]
         return [*self.members(), *(pid for helper in helpers for pid in procfs.descendants(helper))]
 
     def counted(self) -> list[int]:

@@ -49,7 +49,7 @@ class Loop:
 
     def run(self) -> None:
         while self.outcome is None:
-            self._step()
+            self.step()
 
     def close(self, default: "Outcome") -> "Outcome":
         self.end(default)
@@ -57,7 +57,7 @@ class Loop:
             action()
         return self.outcome or default
 
-    def _step(self) -> None:
+    def step(self) -> None:
         wait = min(max(self._timers[0][0] - time.monotonic(), 0), 3600) * 1000 if self._timers else None
         # An earlier callback may close a descriptor, and its number may be reused for another watcher.
         ready = [(descriptor, self._watchers[descriptor], events) for descriptor, events in self._poll.poll(wait)]

@@ -120,6 +120,9 @@ class _Supervisor:
         if gateway:
             started.tree.gateway = gateway
             started.tree.rightless_launchers.add(gateway.pid)
+        if job.keeper:
+            started.tree.keeper = job.keeper.pid
+            started.tree.rightless_launchers.add(job.keeper.pid)
         self._step_aside(recipe)
         for number in too_early:
             os.kill(started.tree.program, number)
@@ -141,6 +144,9 @@ class _Supervisor:
         if self._child:  # Without /proc, it is the only one that we know of.
             os.kill(self._child, _signal.SIGKILL)
             os.waitpid(self._child, 0)
+        if keeper := self._job.keeper:
+            process_tree.kill_children(spare={keeper.pid})
+            keeper.finish()
         process_tree.kill_children()
         if self._is_stopped:
             self._signal_launcher(_signal.SIGCONT)

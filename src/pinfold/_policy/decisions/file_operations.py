@@ -195,9 +195,9 @@ def _deny_carried_link(rules: Rules, facts: Facts, source: str, target: str) -> 
     denial = rules.files.deny_redirect(target)
     if denial is None or facts[KindOf(source)] in (LINK, UNKNOWN):
         return denial
-    for grant in rules.files.grants:
+    for granted in rules.files.granted_paths:
         path = source
-        for name in grant.path[len(target) :].split("/")[1:] if is_within(grant.path, target) else ():
+        for name in granted[len(target) :].split("/")[1:] if is_within(granted, target) else ():
             path += "/" + name
             if facts[KindOf(path)] in (LINK, UNKNOWN):
                 return denial

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
 
 
 ANY_RUN_FOLDER = "/pinfold-*"
+PACKAGES_SOCKET = "the socket on which isolated packages are asked for"  # As a reason in `protected`.
 
 
 def lineage(path: str) -> list[str]:
@@ -58,8 +59,12 @@ class FileRules:
         learning: bool = False,
         home: str = "",
         foldable: "Iterable[tuple[str, str]]" = (),
+        pinned: "Iterable[str]" = (),
     ) -> None:
-        """`protected` maps what no rule makes writable to the reason; `links` are those that lead to a grant."""
+        """`protected` maps what no rule makes writable to the reason; `links` are those that lead to a grant.
+
+        `pinned` are the paths that other sandboxes of the same run are granted.
+        """
         self.grants = tuple(grants)
         self.ignores = tuple(ignores)
         self.has_ignores = bool(self.ignores)
@@ -69,6 +74,7 @@ class FileRules:
         self.learning = learning
         self.home = home
         self.foldable = list(foldable)  # For suggestions only: see `suggestions.foldable_directories`.
+        self.pinned = list(pinned)
         self.exposed: dict[str, Grant] = {}
         self._always: dict[str, Grant] = {}
         self._programs: dict[str, Grant] = {}
@@ -82,6 +88,11 @@ class FileRules:
             table = self.exposed if grant.rule and grant.access != "exec" else self._always
             if grant.access == "write" or grant.path not in table:
                 table[grant.path] = grant
+
+    @property
+    def granted_paths(self) -> list[str]:
+        """No link may come to stand at one of these, or on the way there."""
+        return [*(grant.path for grant in self.grants), *self.pinned]
 
     def grant_for(self, path: str) -> Grant | None:
         """The grant that says most about a path: a writable one, else what is always granted, else a rule."""
@@ -158,7 +169,7 @@ class FileRules:
 
     def deny_redirect(self, path: str) -> Denial | None:
         """Whether a link may come to stand at `path`. The next run's grant would follow it."""
-        if any(is_within(place, path) for place in (*self.protected, *(grant.path for grant in self.grants))):
+        if any(is_within(place, path) for place in (*self.protected, *self.granted_paths)):
             return Denial("write", path, "a link here would turn a path of the policy to another place")
         return None
 
@@ -173,6 +184,8 @@ class FileRules:
     def deny_socket(self, path: str) -> Denial | None:
         """A writable tree is not enough: a socket inside it hands over the rights of whoever serves it."""
         grant = self.exposed.get(path)
+        if self.protected.get(path) == PACKAGES_SOCKET:
+            return None
         if self.learning or (grant and grant.access == "write"):
             return self._deny_hidden("connect", path)
         reason = "a Unix socket needs expose-rw on its own path"
@@ -231,7 +244,8 @@ class FileRules:
         position = {id(rule): index for index, rule in enumerate(rules)}
         grants = [(g.path, g.access, g.kind, g.purpose, position[id(g.rule)] if g.rule else -1) for g in self.grants]
         ignores = [position[id(rule)] for rule in self.ignores]
-        return grants, ignores, self.protected, self.links, self.directory, self.learning, self.home, self.foldable
+        settings = self.directory, self.learning, self.home
+        return grants, ignores, self.protected, self.links, *settings, self.foldable, self.pinned
 
     @classmethod
     def from_data(cls, data: "tuple[Any, ...]", rules: "Iterable[Rule]") -> "FileRules":

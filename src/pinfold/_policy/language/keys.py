@@ -36,7 +36,7 @@ _EVAL_LISTS = ("eval-syntax", "eval-call", "eval-attribute", "eval-import", "eva
 _EVAL_CHOICES = ("eval-preset", "eval-namespace", "eval-isolation")
 _COMMA_LISTS = ("unenv", "ignore", "python-import", "python-api", "exec", *_EVAL_LISTS)
 _SINGLE = ("preset", "os-sandbox", "py-sandbox", "learn", *_EVAL_CHOICES, *NUMBERS)
-KEYS = ("env", "expose-ro", "expose-rw", "net", "http", "secret", *_COMMA_LISTS, *_SINGLE)
+KEYS = ("env", "expose-ro", "expose-rw", "net", "http", "secret", "isolate", *_COMMA_LISTS, *_SINGLE)
 
 # Keys of pysandboxes that mean nothing here. Their rules get this key, so that nothing but `check` sees them.
 NO_EFFECT = "no-effect"
@@ -94,6 +94,8 @@ class Line:
             return self._gateway_rule()
         if key == "net":
             return self._net()
+        if key == "isolate":
+            return [self._isolate()]
         fields = self._fields("," if key in _COMMA_LISTS else "")
         rules: list[Rule] = []
         errors: list[str] = []
@@ -164,6 +166,20 @@ class Line:
         rule = self._rule(written, *http_rules.parse_http(*(expanded(field, self._variables) for field in fields)))
         is_void = rule.parsed[0] == "ALLOW" and self._has_expanded_star(rule, fields, "the rule allows nothing")
         return [] if is_void else [rule]
+
+    def _isolate(self) -> Rule:
+        """The parser reads the file later."""
+        from pinfold._policy.language import isolate_rules
+
+        fields = self._fields("|")
+        if len(fields) > 2:
+            raise Mistake(isolate_rules.EXPECTED)
+        modules = isolate_rules.modules_of(expanded(fields[0], self._variables))
+        name = values.with_slashes(expanded(fields[1], self._variables)) if fields[1:] else ""
+        path = name and absolute(
+            name, self._directory if "/" in name else os.path.dirname(self._file) or self._directory
+        )
+        return self._rule("|".join(field[0] for field in fields), ",".join(modules), (modules, path, None))
 
     def _ignore(self, field: Field) -> list[Rule]:
         """The pattern as it is written, and after a likely mistake also those that were meant."""

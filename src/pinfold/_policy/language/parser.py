@@ -10,7 +10,7 @@ from pinfold._policy.rule import Rule, matches
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable, Mapping, Sequence
+    from collections.abc import Callable, Iterator, Mapping, Sequence
 
 # As `Policy.to_data` gives them: the rules, the working directory, the policy files, and whether it learns.
 PolicyData = tuple[tuple[tuple[object, ...], ...], str, tuple[str, ...], bool]
@@ -23,6 +23,14 @@ _MAX_ERRORS = 200  # A file with more is not a policy, and each spelling hint ta
 def encoding_of(content: bytes) -> str:
     """The codec that turns the file into text, with its byte order mark if it has one, and back."""
     return {b"\xff\xfe": "utf-16-le", b"\xfe\xff": "utf-16-be"}.get(content[:2], "utf-8")
+
+
+def _learning_rules(data: PolicyData) -> "Iterator[Rule]":
+    for rule in map(Rule, data[0]):
+        if rule.key == "isolate":
+            yield from _learning_rules(rule.parsed[2])
+        elif rule.key == "learn" and rule.value != "false":
+            yield rule
 
 
 class Parser:
@@ -38,6 +46,7 @@ class Parser:
         self._errors: list[str] = []
         self._missing: set[str] = set()
         self._size = 0
+        self._around: tuple[Rule, ...] = ()  # For a package's policy: the `isolate` rules that led to it.
 
     def add_file(self, name: str, *, missing_ok: bool = False, included_at: str = "", depth: int = 0) -> None:
         path = values.absolute(name, self._directory)
@@ -80,6 +89,10 @@ class Parser:
                 self._add_line(line, "command line", "", 0)
         settled.update(self._settle(self._rules))
         self._keep_secrets_out(list(settled.values()))
+        lock = settled.get(("learn", ""))
+        isolating = {slot: rule for slot, rule in settled.items() if rule.key == "isolate"}
+        for slot, rule in isolating.items():
+            settled[slot] = self._with_package_policy(rule, [*isolating.values()], lock)
         if self._errors:
             raise ConfigSyntaxError(*self._errors)
         rules = list(settled.values())
@@ -87,7 +100,7 @@ class Parser:
             from pinfold._policy.language.presets import written_out
 
             rules = written_out(rules)
-        return tuple(rules), self._directory, tuple(self._sources), self._learning
+        return tuple(map(tuple, rules)), self._directory, tuple(self._sources), self._learning
 
     def _settle(self, rules: list[Rule]) -> dict[object, Rule]:
         """Drop repeats, and report rules that want the same slot with different values."""
@@ -109,6 +122,39 @@ class Parser:
                     remedy = f"add unenv={name}" if "*" in rule.value else "remove that rule"
                     forwarding = f"'env={rule.value}=...' ({rule.origin})"
                     self._error(secret.origin, f"{name} is a secret, but {forwarding} forwards or sets it; {remedy}")
+
+    def _with_package_policy(self, rule: Rule, beside: list[Rule], learn: Rule | None) -> Rule:
+        from pinfold._policy.language.isolate_rules import MAX_RULES, shared_module
+
+        if len(beside) > MAX_RULES or len(self._around) >= _MAX_INCLUDE_DEPTH:
+            limits = f"at most {MAX_RULES} isolate rules, nested at most {_MAX_INCLUDE_DEPTH} deep"
+            raise ConfigSyntaxError(*self._errors, f"{rule.origin}: a policy may have {limits}")
+        for other in (*self._around, *beside[: beside.index(rule)]):
+            if module := shared_module(rule, other):
+                self._error(rule.origin, f"{module} is isolated already, by '{other.text}' ({other.origin})")
+                return rule
+        modules, path, data = rule.parsed
+        if data is None:
+            inner = Parser(((), self._directory, (), False), self._variables, self._read)
+            inner._around, inner._size = (*self._around, rule), self._size
+            try:
+                if path:
+                    inner.add_file(path.removeprefix(self._directory + "/"), missing_ok=True, included_at=rule.origin)
+                data = inner.finish()
+            except ConfigSyntaxError as error:
+                if inner._size > MAX_SIZE:
+                    raise
+                for message in error.errors:
+                    self._error("", message)
+                return rule
+            finally:
+                self._size = inner._size
+        if learn and learn.value == "false":
+            for other in _learning_rules(data):
+                self._error(
+                    other.origin, f"'{other.text}' is refused, as '{learn.text}' ({learn.origin}) locks the policy"
+                )
+        return Rule((*rule[:5], (modules, path, data)))
 
     def _count(self, size: int, name: str) -> None:
         self._size += size

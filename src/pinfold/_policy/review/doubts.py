@@ -25,6 +25,10 @@ def doubts(policy: "Policy", exists: "Callable[[str], bool]", always_readable: l
     yield from _ignores(policy, exists, always_readable)
     yield from _variables(policy)
     yield from _calls(policy)
+    for rule in policy.rules_for("isolate"):
+        if rule.parsed[1] and not exists(rule.parsed[1]):
+            yield rule, "its policy file does not exist, so the package has no rights; `pinfold learn` writes the file"
+        yield from doubts(policy.from_data(rule.parsed[2]), exists, always_readable)
     if any(rule.key.startswith("eval-") and rule.value.startswith("DENY:") for rule in policy.rules):
         from pinfold._policy.language.eval_rules import idle_denials
 

@@ -3,8 +3,6 @@
 from collections.abc import Callable, Sequence
 from typing import Annotated, Any
 
-import msgspec
-
 from pinfold._errors import SandBoxProtocolError
 from pinfold._workers.wire import format
 from pinfold._workers.wire.format import Malformed, Record
@@ -20,9 +18,17 @@ _COST_BETWEEN_CHECKS = 2**20  # Of the call's deadline.
 _MAX_BYTES_BESIDE_A_DECIMAL = 4096  # Comparing an integer with a Decimal takes quadratic time, and cannot be stopped.
 _MAX_NESTED_SETS = 2  # Comparing colliding sets of colliding sets of ... could not be stopped.
 
-_Steps = Annotated[list[int], msgspec.Meta(max_length=2 * format.MAX_VALUES + 2)]
-_Atoms = Annotated[list[bool | int | float | str | None], msgspec.Meta(max_length=format.MAX_VALUES + 1)]
-_unpack = msgspec.msgpack.Decoder(tuple[_Steps, _Atoms]).decode
+_unpack: Callable[[memoryview], tuple[list[int], list[Any]]]
+try:
+    import msgspec
+except ImportError:  # `isolate=` works under any interpreter, and Pinfold's own build of msgspec fits only one.
+    from pinfold._workers.wire import plain_msgpack
+
+    _unpack = plain_msgpack.unpack
+else:
+    _Steps = Annotated[list[int], msgspec.Meta(max_length=2 * format.MAX_VALUES + 2)]
+    _Atoms = Annotated[list[bool | int | float | str | None], msgspec.Meta(max_length=format.MAX_VALUES + 1)]
+    _unpack = msgspec.msgpack.Decoder(tuple[_Steps, _Atoms]).decode
 
 
 class Late(Exception):

@@ -1,6 +1,7 @@
 """Turns a value into a message. Its checks protect nobody: they give honest code a clear error."""
 
 import enum
+import functools
 import struct
 import sys
 from collections.abc import Callable, Collection
@@ -157,13 +158,11 @@ class Encoder:
 
 def _pack(steps: list[int], atoms: list[Any]) -> bytes:
     """Importing msgspec takes longer than all the rest of a worker's start, so small bodies are packed without it."""
-    if len(steps) + len(atoms) > _SMALL or "msgspec" in sys.modules:
-        import msgspec
-
-        return msgspec.msgpack.encode((steps, atoms))
+    if (len(steps) + len(atoms) > _SMALL or "msgspec" in sys.modules) and (pack := _fast_packer()):
+        return pack((steps, atoms))
     pieces = [b"\x92"]
     for items in (steps, atoms):
-        pieces.append(struct.pack(">BH", 0xDC, len(items)))
+        pieces.append(struct.pack(">BI", 0xDD, len(items)))
         for item in items:
             if type(item) is int:
                 pieces += (b"\xd3", item.to_bytes(8, signed=True))
@@ -173,6 +172,15 @@ def _pack(steps: list[int], atoms: list[Any]) -> bytes:
             else:
                 pieces.append(struct.pack(">Bd", 0xCB, item) if type(item) is float else _CONSTANTS[item])
     return b"".join(pieces)
+
+
+@functools.cache
+def _fast_packer() -> Callable[[object], bytes] | None:
+    try:
+        import msgspec
+    except ImportError:  # The package of an `isolate=` rule may run under an interpreter that is not Pinfold's own.
+        return None
+    return msgspec.msgpack.encode
 
 
 def type_name(cls: type) -> str:

@@ -31,6 +31,7 @@ SPECIAL_METHODS = [
         *(prefix + operator for operator in _OPERATORS for prefix in ("", "r", "i")),
     )
 ]
+IMPORT = "import"  # As the method of an `Operate` whose target is a module's path. It gives the module.
 FILE_METHODS = ("read", "readline", "write", "seek", "tell", "flush")
 FILE_PIECE = 2**22  # The most that the application reads at once for a package.
 
@@ -45,7 +46,10 @@ class Operate(NamedTuple):
 
 
 class Import(NamedTuple):
-    name: str
+    """The first request to each worker."""
+
+    package: str  # The isolated modules, separated by commas.
+    modules: list[str]  # What the workers before this one have imported.
     levels: Levels
 
 

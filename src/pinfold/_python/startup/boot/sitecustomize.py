@@ -37,6 +37,10 @@ def _enter(directory: "str | None") -> None:
         from pinfold._session import join
 
         session = join(directory)
+        if session.policy.rules_for("isolate"):
+            from pinfold._python import isolation
+
+            isolation.install(session)
         if session.policy.python_layer and session.provider.confines:
             from pinfold._python.traps import install
 

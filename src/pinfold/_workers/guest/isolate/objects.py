@@ -4,6 +4,7 @@ import contextlib
 import functools
 import inspect
 import types
+from collections.abc import Sequence
 from typing import Any
 
 from pinfold._errors import SandBoxProtocolError
@@ -17,6 +18,8 @@ from pinfold._workers.wire.values.kinds import find_kind
 _PLAIN: dict[type, Any] = {str: str.__str__, int: int.__index__, float: float.__float__, bytes: bytes, tuple: tuple}
 _WITH_KINDS = ("numpy", "pandas", "pathlib")  # Their classes cross by value even if only a base is listed.
 
+_unknown_outside: set[str] = set()
+
 
 class ByReference:
     """Marks a value that must not be copied."""
@@ -26,7 +29,8 @@ class ByReference:
 
 
 class Objects:
-    def __init__(self) -> None:
+    def __init__(self, unknown_outside: Sequence[str]) -> None:
+        _unknown_outside.update(unknown_outside)
         self._held: dict[int, list[Any]] = {}  # By id: the object, and how many references to it are outside.
 
     def get(self, number: int) -> object:
@@ -60,6 +64,9 @@ class _Encoder(Encoder):
         super().__init__(records, atom_types)
         self.referred: list[object] = []
 
+    def add_array(self, value: Any, depth: int) -> bool:
+        return "numpy" not in _unknown_outside and super().add_array(value, depth)
+
     def add_record(self, value: Any, depth: int) -> bool:
         kind: Any = type(value)
         if not self.records or _is_data(kind):
@@ -71,7 +78,8 @@ class _Encoder(Encoder):
         cls: Any = type(value)
         plain = next((convert(value) for base, convert in _PLAIN.items() if issubclass(cls, base)), None)
         is_lasting = isinstance(value, type | types.ModuleType) or inspect.isroutine(value)
-        content = id(value), cls.__name__, _methods(cls), _hash(value), plain, is_lasting
+        name = "module" if isinstance(value, types.ModuleType) else cls.__name__
+        content = id(value), name, _methods(cls), _hash(value), plain, is_lasting
         self.referred.append(value)
         self.sequence(format.RECORD, (OBJECT, False, content), depth)
         return True
@@ -79,6 +87,8 @@ class _Encoder(Encoder):
 
 @functools.lru_cache(1024)
 def _is_data(cls: type) -> bool:
+    if str(cls.__module__).partition(".")[0] in _unknown_outside:
+        return False
     if cls is memoryview or find_kind(type_name(cls)):
         return True
     is_family = str(cls.__module__).partition(".")[0] in _WITH_KINDS

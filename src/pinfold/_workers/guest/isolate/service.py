@@ -6,7 +6,7 @@ import functools
 import itertools
 import sys
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from pinfold._errors import SandBoxError, SandBoxProtocolError
@@ -24,19 +24,20 @@ from pinfold._workers.wire.framing import Parts
 from pinfold._workers.wire.protocol import Answer
 
 
-def serve(worker: Worker) -> None:
-    worker.serve(_Service(worker).handlers)
+def serve(worker: Worker, unknown_outside: Sequence[str] = ()) -> None:
+    """No object of the modules in `unknown_outside` crosses by value, as the application cannot import them."""
+    worker.serve(_Service(worker, unknown_outside).handlers)
 
 
 class _Service:
-    def __init__(self, worker: Worker) -> None:
+    def __init__(self, worker: Worker, unknown_outside: Sequence[str]) -> None:
         self.handlers: dict[type, Handler] = {isolate.Import: self._import, isolate.Operate: self._operate}
         self._worker = worker
-        self._objects = Objects()
+        self._objects = Objects(unknown_outside)
         self._log = Forwarder(lambda record: worker.link.send(Answer.LOG, tuple(record)), lambda: worker.owns_channel)
         self._numbers = itertools.count()
         self._thread = _thread.get_ident()
-        self._package = ""
+        self._packages: set[str] = set()
         self._raised: tuple[BaseException | None, int] = None, -1  # The last error of a callback, with its number.
         self._constructors: dict[str, Callable[..., object]] = {
             isolate.ObjectOf.__name__: self._objects.get,
@@ -47,8 +48,9 @@ class _Service:
 
     def _import(self, request: isolate.Import, _: Pickled) -> Parts:
         self._log.adopt(request.levels)
-        self._package = request.name.partition(".")[0]
-        __import__(request.name)
+        self._packages = {name.partition(".")[0] for name in request.package.split(",")}
+        for module in request.modules:
+            __import__(module)
         return self._objects.encode(Answer.RESULT, (None, None, []))
 
     def _operate(self, request: isolate.Operate, pickled: Pickled) -> Parts:
@@ -92,7 +94,10 @@ class _Service:
             return call_as_program(getattr, target, name)
         except AttributeError:
             is_package = isinstance(target, types.ModuleType) and "__path__" in vars(target)
-            if not is_package or (submodule := f"{vars(target)['__name__']}.{name}").split(".")[0] != self._package:
+            if (
+                not is_package
+                or (submodule := f"{vars(target)['__name__']}.{name}").split(".")[0] not in self._packages
+            ):
                 raise
             import importlib.util
 
@@ -155,6 +160,7 @@ def _as_array(value: object) -> object:
 
 
 _FUNCTIONS: dict[str, Callable[..., object]] = {
+    isolate.IMPORT: lambda module: module,
     "__array__": _as_array,
     "__copy__": copy.copy,
     "__deepcopy__": copy.deepcopy,

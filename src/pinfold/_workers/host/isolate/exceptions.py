@@ -1,9 +1,11 @@
 """Real classes for an isolated package's exceptions, so that `except` can name them. They outlast its workers."""
 
 import sys
+from collections.abc import Sequence
 from typing import Any
 
 from pinfold._errors import SandBoxProtocolError
+from pinfold._policy.rule import is_in_package
 from pinfold._workers.wire.error_rebuilding import loaded_classes, rebuild
 from pinfold._workers.wire.isolate import PathOf
 
@@ -12,7 +14,9 @@ _MAX_NAME = 200
 
 
 class ExceptionClasses:
-    def __init__(self) -> None:
+    def __init__(self, isolated: Sequence[str] | None) -> None:
+        """Given the modules that a rule isolates, the classes of all others are the program's own."""
+        self._isolated = isolated
         self._classes: dict[tuple[str, str], type] = {}
         self.paths: dict[type, PathOf] = {}  # Of those that were made here.
 
@@ -23,9 +27,16 @@ class ExceptionClasses:
                     parents = [self.class_for(base) for base in bases]
                     if len(self._classes) >= _MAX_CLASSES:
                         raise SandBoxProtocolError(f"the package has more than {_MAX_CLASSES:,} exception classes")
-                    self._classes[module, name] = _shared_class(module, name) or self._make(module, name, parents)
+                    self._classes[module, name] = self._shared(module, name) or self._make(module, name, parents)
                 return self._classes[module, name]
         raise SandBoxProtocolError("the sandbox sent an invalid exception class")
+
+    def _shared(self, module: str, name: str) -> type | None:
+        """The application's own class, if it has loaded one that means the same."""
+        is_shared = module.partition(".")[0] in (*sys.stdlib_module_names, "pinfold")
+        if self._isolated is not None:
+            is_shared = not any(is_in_package(module, each) for each in self._isolated)
+        return loaded_classes().get((module, name)) if is_shared else None
 
     def _make(self, module: str, name: str, parents: list[type]) -> type:
         namespace = {"__module__": module, "__qualname__": name, "_stands_in": True}
@@ -59,9 +70,3 @@ class _Isolated:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return rebuild, (vars(self).get("_description"),)
-
-
-def _shared_class(module: str, name: str) -> type | None:
-    """The application's own class, if it is Python's or Pinfold's and is loaded."""
-    package = module.partition(".")[0]
-    return loaded_classes().get((module, name)) if package in sys.stdlib_module_names or package == "pinfold" else None

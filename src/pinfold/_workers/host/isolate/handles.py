@@ -2,20 +2,26 @@
 
 import collections
 import functools
+import sys
+import types
 from collections.abc import Callable
 from typing import Any, NoReturn, Protocol
 
 from pinfold._errors import SandBoxError
+from pinfold._policy import Rule
 from pinfold._workers.wire.error_description import outline
 from pinfold._workers.wire.isolate import SPECIAL_METHODS, PathOf
 
 # Other such names mean something to Python or to native code. numpy takes `__array_interface__` for an address.
 _HARMLESS = frozenset(f"__{name}__" for name in "all author doc file members name qualname version".split())
+_OF_THE_IMPORT_SYSTEM = frozenset(f"__{name}__" for name in "cached file loader name package path spec".split())
+_DOC = property(lambda self: _operate(self, "__getattr__", "__doc__"))
 _PLAIN_TYPES = (str, int, float, bytes, tuple)
 
 
 class Package(Protocol):
     name: str
+    rule: Rule | None
 
     def operate(self, method: str, target: object, args: tuple[object, ...], kwargs: dict[str, object]) -> Any: ...
 
@@ -102,11 +108,41 @@ class Handle(_Attributes):
         )
 
     def __mro_entries__(self, bases: object) -> NoReturn:
-        name = self._pinfold_reference.package.name
+        package, remedy = self._pinfold_reference.package, "put the subclass in a module of your own, and isolate that"
+        if package.rule and (module := sys._getframe(1).f_globals.get("__name__", "__main__")) != "__main__":
+            rule = package.rule.text.replace("=", f"={module}, ", 1)
+            remedy = f"let {module} share that sandbox, with {rule} ({package.rule.origin})"
         raise TypeError(
-            f"cannot subclass a class of the isolated package '{name}', as the class exists only in its sandbox: "
-            "put the subclass in a module of your own, and isolate that"
+            f"cannot subclass a class of the isolated package '{package.name}', as the class exists only in its "
+            f"sandbox: {remedy}"
         )
+
+
+class Module(Handle, types.ModuleType):
+    """What the import system notes on a module stays on this side."""
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            if name != "__all__" or "IMPORT_STAR" not in _next_operation(sys._getframe(1)):
+                raise
+        return [each for each in dir(self) if not each.startswith("_")]  # `import *` would look in our own `__dict__`.
+
+    def __setattr__(self, name: str, value: object) -> None:
+        if name in _OF_THE_IMPORT_SYSTEM:
+            vars(self)[name] = value
+        elif isinstance(value, Module) and vars(value).get("__name__") == f"{vars(self).get('__name__')}.{name}":
+            self._pinfold_reference.members[name] = value
+        else:
+            super().__setattr__(name, value)
+
+
+def _next_operation(frame: types.FrameType) -> str:
+    import dis
+
+    found = next(each for each in dis.get_instructions(frame.f_code) if each.offset >= frame.f_lasti)
+    return f"{found.opname} {found.argrepr}"  # From Python 3.12 on, the argument names the operation.
 
 
 def make_handle(reference: Reference, type_name: str, methods: int, plain: Any) -> object:
@@ -114,6 +150,8 @@ def make_handle(reference: Reference, type_name: str, methods: int, plain: Any) 
     handle: Any
     if type(plain) in _PLAIN_TYPES:
         handle = _value_class(type_name, plain.__class__)(plain)
+    elif type_name == "module":
+        handle = types.ModuleType.__new__(_module_class())
     else:
         handle = _handle_class(type_name, methods)()
     vars(handle)["_pinfold_reference"] = reference
@@ -132,8 +170,13 @@ def _value_class(name: str, base: Any) -> type:
 def _handle_class(name: str, methods: int) -> type:
     names = [method for bit, method in enumerate(SPECIAL_METHODS) if methods >> bit & 1]
     namespace: dict[str, object] = {method: _SPECIAL.get(method) or _forward(method) for method in names}
-    namespace["__doc__"] = property(lambda self: _operate(self, "__getattr__", "__doc__"))
+    namespace["__doc__"] = _DOC
     return type(name, (Handle,), namespace | {"__hash__": Handle.__hash__, "__module__": "pinfold"})
+
+
+@functools.cache
+def _module_class() -> type[Module]:
+    return type("module", (Module,), {"__doc__": _DOC, "__module__": "pinfold"})
 
 
 def _forward(method: str) -> Callable[..., object]:

@@ -8,10 +8,12 @@ import os
 import pickle
 import threading
 import weakref
+from collections.abc import Callable
 from typing import Any
 
-from pinfold._errors import ConfigSyntaxError, SandBoxCrashError, SandBoxError, SandBoxProtocolError
-from pinfold._policy import Policy, select_policy
+from pinfold._errors import ConfigSyntaxError, SandBoxCrashError, SandBoxError, SandBoxProtocolError, printable
+from pinfold._policy import Policy, Rule, select_policy
+from pinfold._python.callers import call_as_program
 from pinfold._workers.host import logs
 from pinfold._workers.host.channel import Message
 from pinfold._workers.host.deadlines import deadline
@@ -30,7 +32,16 @@ from pinfold._workers.wire.error_description import outline
 from pinfold._workers.wire.fingerprint import ATOMS
 from pinfold._workers.wire.format import Record
 from pinfold._workers.wire.framing import Parts, frame_request
-from pinfold._workers.wire.isolate import EXCEPTION_CLASS, OBJECT, SPECIAL_METHODS, Import, ObjectOf, Operate, PathOf
+from pinfold._workers.wire.isolate import (
+    EXCEPTION_CLASS,
+    IMPORT,
+    OBJECT,
+    SPECIAL_METHODS,
+    Import,
+    ObjectOf,
+    Operate,
+    PathOf,
+)
 from pinfold._workers.wire.tables import Tables
 
 _SERVICE = "pinfold._workers.guest.isolate.service"
@@ -43,7 +54,7 @@ _NO_LONGER_LENT = (
     "to let the package read a file later, pass io.BytesIO(file.read())"
 )
 
-_packages: "weakref.WeakSet[_Package]" = weakref.WeakSet()
+_packages: "weakref.WeakSet[Package]" = weakref.WeakSet()
 
 
 def isolate(name: str, policy: PolicyLike | None = None, *, timeout: float | None = None) -> Any:
@@ -60,20 +71,27 @@ def isolate(name: str, policy: PolicyLike | None = None, *, timeout: float | Non
     if chosen.deny_import(top := name.partition(".")[0]):
         with contextlib.suppress(ConfigSyntaxError):  # A locked policy has to say so itself.
             chosen = select_policy(chosen, [f"python-import={top}"])
-    package = _Package(name, chosen, check_timeout(timeout))
-    package.start()
-    reference = Reference(package, 0, None)
-    reference.path, reference.is_module, reference.hash = PathOf(name, ()), True, id(reference)
-    return make_handle(reference, "module", 0, None)
+    return Package(name, chosen, check_timeout(timeout), lambda: WorkerSandbox(chosen, _SERVICE)).module(name)
 
 
-class _Package:
-    def __init__(self, name: str, policy: Policy, timeout: float | None) -> None:
+class Package:
+    def __init__(
+        self,
+        name: str,
+        policy: Policy,
+        timeout: float | None,
+        make_sandbox: Callable[[], WorkerSandbox],
+        rule: Rule | None = None,
+    ) -> None:
+        """`rule` is the `isolate=` rule, if it is one that isolates the package."""
         self.name = name
+        self.rule = rule
+        self._make_sandbox = make_sandbox
+        self._imported: list[str] = []
         self._policy = policy
         self._seconds = time_limit(policy, timeout)
         self._shipper = Shipper(policy, by_value=True, code_only=True)
-        self._exceptions = ExceptionClasses()
+        self._exceptions = ExceptionClasses(rule.parsed[0] if rule else None)
         self._worker: Worker | None = None
         self._forget_calls()
         self._forget_objects()
@@ -88,19 +106,40 @@ class _Package:
         self._references: weakref.WeakValueDictionary[int, Reference] = weakref.WeakValueDictionary()
         self._handles: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
+    def module(self, name: str) -> Any:
+        """Imports a module in the sandbox, and returns its stand-in."""
+        reference = Reference(self, 0, None)
+        reference.path, reference.is_module, reference.hash = PathOf(name, ()), True, id(reference)
+        by_name = make_handle(reference, "module", 0, None)
+        with self._lock:
+            try:
+                found = self.operate(IMPORT, by_name, (), {})
+            except BaseException:
+                if not self._imported and not self._calls:
+                    self.close(0)
+                raise
+            self._imported += [name] * (name not in self._imported)
+        if (own := reference_of(found)) is None or not own.is_module:  # It has put something else in its place.
+            return by_name
+        own.path = reference.path
+        return found
+
     def start(self) -> Worker:
         """After a fault the whole sandbox is replaced, so nothing that the package started lives on."""
         self._forget_objects()
-        sandbox = WorkerSandbox(self._policy, _SERVICE)
+        sandbox = self._make_sandbox()
         try:
             worker = Worker(sandbox)
-            seconds = self._seconds and max(self._seconds, START_SECONDS)
-            value_of(worker.ask(Import(self.name, logs.levels()), seconds=seconds), None, self._policy)
+            request = Import(self.name, self._imported, logs.levels())
+            value_of(worker.ask(request, seconds=self._seconds_for(IMPORT)), None, self._policy)
         except BaseException:
             sandbox.close()
             raise
         self._worker = worker
         return worker
+
+    def _seconds_for(self, method: str) -> float | None:
+        return max(self._seconds, START_SECONDS) if self._seconds and method == IMPORT else self._seconds
 
     def close(self, seconds: float) -> None:
         worker, self._worker = self._worker, None
@@ -133,7 +172,7 @@ class _Package:
                     Operate(method, place, released, logs.levels()),
                     functools.partial(self._call_back, raised),
                 )
-                message = worker.ask(request, pickled, seconds=self._seconds, on_callback=on_callback)
+                message = worker.ask(request, pickled, seconds=self._seconds_for(method), on_callback=on_callback)
             finally:
                 self._calls.pop()
             return self._read_answer(message, loans, raised)
@@ -153,9 +192,10 @@ class _Package:
         if (reference := reference_of(value)) is None:
             return self._exceptions.paths.get(value) if type(value) is type else None
         if reference.package is not self:
+            remedy = "name both in one isolate rule" if self.rule else "reach both modules through one stand-in"
             raise SandBoxError(
                 f"an object of the isolated package '{reference.package.name}' cannot be passed to '{self.name}', "
-                "which has a sandbox of its own: pass data, or reach both modules through one stand-in"
+                f"which has a sandbox of its own: pass data, or {remedy}"
             )
         if reference.released is self._released and self._worker and not self._worker.has_ended:
             return ObjectOf(reference.number)
@@ -177,6 +217,8 @@ class _Package:
                 loans.write_back(buffers)
                 error = raised.pop(callback, None) or self._exceptions.rebuild(description, cls, handle)
                 name_limit(error, self._policy)
+                if self.rule and vars(error).get("__sandbox_denials__"):
+                    error.add_note(_where_rules_go(self.rule))
                 try:
                     raise error
                 finally:
@@ -198,7 +240,7 @@ class _Package:
             function = next((loans.offered[name] for loans in self._calls if name in loans.offered), None)
             if function is None:
                 raise SandBoxError(_NO_LONGER_LENT)
-            pickled = self._pack(function(*args, **kwargs), self._calls[-1], may_write_back=False)
+            pickled = self._pack(call_as_program(function, *args, **kwargs), self._calls[-1], may_write_back=False)
             return frame_request(protocol.CallbackReturned(number), pickled)
         except Exception as error:  # Its traceback and attributes may hold secrets, so they stay here.
             raised.clear()
@@ -250,6 +292,11 @@ class _Package:
             if plain is None:
                 self._handles[number] = handle
         return handle
+
+
+def _where_rules_go(rule: Rule) -> str:
+    place = f"in {rule.parsed[1]}" if rule.parsed[1] else "in a policy file, to be named after '|' in that rule"
+    return printable(f"pinfold: {rule.value} is isolated by '{rule.text}' ({rule.origin}), so its rules go {place}")
 
 
 @atexit.register
