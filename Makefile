@@ -1,13 +1,14 @@
 PYTHON ?= python3
 VENV ?= .venv
 TESTS ?=
+EXTRAS ?=
 FUZZ_SECONDS ?= 600
 
 BIN := $(abspath $(VENV))/bin
 INSTALLED := $(VENV)/.installed
 CHECK_PYTHON = $(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Pinfold needs Python 3.11 or later: set PYTHON")'
 
-.PHONY: setup setup-integrations setup-slow demo test test-slow lint bench stress fuzz old-kernel windows
+.PHONY: setup setup-integrations setup-slow demo test test-slow test-lowest lint bench stress fuzz old-kernel windows
 
 # Confined code cannot write bytecode for Pinfold, so it is compiled here.
 setup: $(INSTALLED)
@@ -36,6 +37,9 @@ test: setup
 
 test-slow: setup-slow
 	"$(BIN)/python" -m pytest --quiet --numprocesses auto --dist worksteal -m slow $(TESTS)
+
+test-lowest: setup
+	"$(BIN)/python" tests/lowest/run.py $(EXTRAS)
 
 lint: setup
 	"$(BIN)/ruff" check .

@@ -97,8 +97,8 @@ def test_a_huge_integer_is_never_compared_with_a_decimal():
 
 def test_pandas_does_not_step_through_a_long_calendar(monkeypatch):
     monkeypatch.setattr(format, "MAX_DECODED", 1_000_000)
-    assert cross(pd.date_range("2024", periods=1000, freq="5min")).freqstr == "5min"
-    assert cross(pd.date_range("2024", periods=100, freq="bh")).freqstr == "bh"
+    assert cross(pd.date_range("2024", periods=1000, freq="5min")).freq == pd.offsets.Minute(5)
+    assert cross(pd.date_range("2024", periods=100, freq="bh")).freq == pd.offsets.BusinessHour()
     with pytest.raises(SandBoxProtocolError, match="as much work"):
         cross(pd.date_range("2024", periods=1000, freq="bh"))
 
