@@ -13,7 +13,7 @@ from support.project import PINFOLD
 
 pytestmark = pytest.mark.kernel
 
-PAGE = "docs/integrations.md"
+PAGE = "docs/mcp.md"
 
 
 @pytest.fixture(autouse=True)

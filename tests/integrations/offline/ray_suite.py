@@ -269,7 +269,7 @@ def test_cancelling_stops_running_and_waiting_tasks_and_leaves_no_sandbox(cluste
 
 def test_the_manuals_example(cluster, project):
     environment = NO_REPORTING | AUTHENTICATION | {"RAY_ADDRESS": ADDRESS}
-    project.write("example.py", *blocks("docs/integrations.md", "python", "RayExecutor"))
+    project.write("example.py", *blocks("docs/ray.md", "python", "RayExecutor"))
     assert project.python("example.py", env=environment).output.endswith("[4, 6]")
 
 

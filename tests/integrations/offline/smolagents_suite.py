@@ -166,6 +166,6 @@ def test_leaving_the_block_ends_the_sandbox():
 def test_the_manuals_example(monkeypatch, capsys):
     model = Scripted("import statistics\nfinal_answer(statistics.median(prices))")
     monkeypatch.setattr(smolagents, "InferenceClientModel", lambda: model)
-    exec(*blocks("docs/integrations.md", "python", "PinfoldExecutor"), {})
+    exec(*blocks("docs/agent-frameworks.md", "python", "PinfoldExecutor"), {})
     assert capsys.readouterr().out.splitlines()[-1] == "5"
     assert "- Imports: math, statistics" in model.seen[0][0]

@@ -180,5 +180,5 @@ def test_an_async_sandboxed_tool_stays_confined(framework, tmp_path):
 
 @pytest.mark.parametrize(("name", "expected"), [("PythonTool", "Value:\n120"), ("pydantic_ai", '3\n{"count_words":1}')])
 def test_the_manuals_examples(name, expected, project):
-    project.write("example.py", *blocks("docs/integrations.md", "python", name))
+    project.write("example.py", *blocks("docs/agent-frameworks.md", "python", name))
     assert project.python("example.py", env=NO_REPORTING).output == expected
