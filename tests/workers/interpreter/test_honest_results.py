@@ -13,6 +13,7 @@ import requests
 import pinfold
 from pinfold import AsyncInterpreter, Interpreter, Policy
 from pinfold._os.linux import procfs
+from pinfold._workers.host.interpreter.instructions import describe
 from support.project import eventually
 
 pytestmark = pytest.mark.kernel
@@ -82,6 +83,19 @@ def test_the_model_is_told_whether_the_applications_modules_can_be_read(tmp_path
         assert "- Imports: the standard library and any installed package\n" in py.instructions
         assert py.run("import idna, json").error is None
         assert isinstance(py.run("import shop_settings").error, ImportError)
+
+
+def test_the_model_is_told_which_requests_it_may_send(monkeypatch):
+    monkeypatch.setenv("SHOP_TOKEN", TOKEN)
+    rules = """
+        http=ALLOW|GET,HEAD|https://shop.example/v1/*
+        http=DENY|*|https://shop.example/v1/admin
+        secret=SHOP_TOKEN|https://shop.example
+    """
+    text = describe(Policy.parse(rules), None, [], None)
+    assert "\n- Network: send GET or HEAD https://shop.example/v1/*\n" in text
+    assert "\n- Never: send any method https://shop.example/v1/admin\n" in text
+    assert "header: SHOP_TOKEN for https://shop.example\n" in text and TOKEN not in text
 
 
 LEFT_TO_THE_END = """

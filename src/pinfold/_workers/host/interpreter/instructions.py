@@ -43,21 +43,30 @@ def _definition(tool: Tool) -> str:
 def _rights(policy: Policy, workspace: str | None) -> Iterator[tuple[str, list[str]]]:
     # A rule's text is never used for `env`: it may hold a secret value.
     def values(key: str, prefix: str = "") -> list[str]:
-        return [rule.value.removeprefix(prefix) for rule in policy.rules_for(key) if rule.value.startswith(prefix)]
+        written = (
+            rule.value for rule in policy.rules if rule.key == key
+        )  # Without the `net` rule that `http` implies.
+        return [value.removeprefix(prefix) for value in written if value.startswith(prefix)]
 
     def hosts(action: str) -> list[str]:
         verbs = {"OUT": "connect to", "IN": "listen on", "*": "connect to or listen on"}
         rules = (value.split("|") for value in values("net", f"{action}|"))
         return [f"{verbs[way]} {host} port {ports} ({protocol})" for protocol, host, ports, way in rules]
 
+    def requests(action: str) -> list[str]:
+        rules = (value.split("|", 1) for value in values("http", f"{action}|"))
+        return [f"{'any method' if methods == '*' else methods.replace(',', ' or ')} {url}" for methods, url in rules]
+
     yield "Imports", _imports(values("python-import"), policy.python_layer, workspace is not None)
     yield "Read", values("expose-ro")
     own = ["the private directory tempfile.gettempdir()", *(["the working directory"] if workspace else [])]
     yield "Read and write", [*values("expose-rw"), *own]
     yield "Files that are hidden even there", values("ignore")
-    yield "Network", hosts("ALLOW") or ["none"]
-    yield "Never", hosts("DENY")
+    yield "Network", hosts("ALLOW") + [f"send {request}" for request in requests("ALLOW")] or ["none"]
+    yield "Never", hosts("DENY") + [f"send {request}" for request in requests("DENY")]
     yield "Environment variables", [name for name in values("env") if not policy.deny_env(name)] or ["none"]
+    heading = "Environment variables that hold a placeholder, which becomes the real secret in a request's header"
+    yield heading, [value.replace("|", " for ", 1) for value in values("secret")]
     yield "Programs to start", values("exec") or ["the system's" if policy.allows_system_programs else "none"]
     if policy.python_layer:
         heading = "Sensitive calls (threads, fork, signals, ctypes, unpickling, eval and exec)"
