@@ -27,26 +27,26 @@ if TYPE_CHECKING:
     from pinfold._os.launcher.template import Template as Template
     from pinfold._policy import Policy as Policy
     from pinfold._session import is_in_sandbox as is_in_sandbox
-    from pinfold._workers import AsyncInterpreter as AsyncInterpreter
-    from pinfold._workers import Executor as Executor
-    from pinfold._workers import Interpreter as Interpreter
-    from pinfold._workers import RunResult as RunResult
-    from pinfold._workers import isolate as isolate
-    from pinfold._workers import run as run
-    from pinfold._workers import sandbox as sandbox
-    from pinfold._workers import sandboxes as sandboxes
+    from pinfold._workers.blocks import run as run
+    from pinfold._workers.blocks import sandboxes as sandboxes
+    from pinfold._workers.decorator import sandbox as sandbox
+    from pinfold._workers.host.executor import Executor as Executor
+    from pinfold._workers.host.interpreter import AsyncInterpreter as AsyncInterpreter
+    from pinfold._workers.host.interpreter import Interpreter as Interpreter
+    from pinfold._workers.host.interpreter import RunResult as RunResult
+    from pinfold._workers.host.isolate import isolate as isolate
 
 __version__ = "0.1.0"
 
 _HOMES = {
-    "AsyncInterpreter": "_workers",
+    "AsyncInterpreter": "_workers.host.interpreter",
     "ConfigSyntaxError": "_errors",
     "Denial": "_errors",
     "EvalInterrupted": "_errors",
     "EvalSyntaxRejected": "_errors",
     "Evaluator": "_evaluation",
-    "Executor": "_workers",
-    "Interpreter": "_workers",
+    "Executor": "_workers.host.executor",
+    "Interpreter": "_workers.host.interpreter",
     "Policy": "_policy",
     "RuleApiPermissionError": "_errors",
     "RuleEvalPermissionError": "_errors",
@@ -54,7 +54,7 @@ _HOMES = {
     "RuleModuleNotFoundError": "_errors",
     "RulePermissionError": "_errors",
     "RuleSocketConnectionRefusedError": "_errors",
-    "RunResult": "_workers",
+    "RunResult": "_workers.host.interpreter",
     "SandBoxBaseExceptionError": "_errors",
     "SandBoxCrashError": "_errors",
     "SandBoxError": "_errors",
@@ -63,11 +63,11 @@ _HOMES = {
     "Template": "_os.launcher.template",
     "guarded_eval": "_evaluation",
     "is_in_sandbox": "_session",
-    "isolate": "_workers",
-    "run": "_workers",
-    "sandbox": "_workers",
+    "isolate": "_workers.host.isolate",
+    "run": "_workers.blocks",
+    "sandbox": "_workers.decorator",
     "sandbox_denials": "_errors",
-    "sandboxes": "_workers",
+    "sandboxes": "_workers.blocks",
 }
 __all__ = list(_HOMES)
 

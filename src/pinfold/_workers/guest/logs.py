@@ -7,10 +7,9 @@ process. Importing `logging` would slow every start and every fork, so this wait
 import functools
 import sys
 from collections.abc import Callable
-from importlib.machinery import ModuleSpec, PathFinder
-from types import ModuleType
 from typing import Any
 
+from pinfold._workers.guest.after_import import after_import
 from pinfold._workers.wire.protocol import LOG_EXTRA_TYPES, Handled, Levels, LogRecord
 
 
@@ -28,20 +27,11 @@ class Forwarder:
             self._apply()
         elif not self._is_waiting:
             self._is_waiting = True
-            sys.meta_path.insert(0, self)
+            after_import("logging", self._on_import)
 
-    def find_spec(self, name: str, path: object, target: object = None) -> ModuleSpec | None:
-        spec = PathFinder.find_spec(name) if name == "logging" else None
-        if spec and spec.loader:
-            execute = spec.loader.exec_module
-
-            def execute_and_apply(module: ModuleType) -> None:
-                execute(module)
-                self._applied = None
-                self._apply()
-
-            vars(spec.loader)["exec_module"] = execute_and_apply
-        return spec
+    def _on_import(self, logging: object) -> None:
+        self._applied = None
+        self._apply()
 
     def _apply(self) -> None:
         """Only what the application has changed, so that a level which the program has set here stays."""

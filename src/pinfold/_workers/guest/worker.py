@@ -59,8 +59,7 @@ class Worker:
         if type(request) is protocol.Cancel:  # It crossed the answer.
             return
         try:
-            is_ping = type(request) is protocol.Ping
-            answer = encode(Answer.RESULT, None) if is_ping else handlers[type(request)](request, pickled)
+            answer = handlers[type(request)](request, pickled)
         except BaseException as error:
             unpacking.explain(error)
             answer = encode(Answer.ERROR, describe(error))

@@ -35,7 +35,7 @@ class Late(Exception):
     """The call's time ran out during decoding."""
 
 
-def decode(payload: memoryview, body_size: int, is_late: Callable[[], bool] = bool) -> tuple[Any, bool]:
+def decode(payload: memoryview, body_size: int, is_late: Callable[[], bool] = lambda: False) -> tuple[Any, bool]:
     """The value, and whether it holds a `Record`. A large array keeps `payload` as its memory."""
     try:
         decoder = _Decoder(payload, body_size, is_late)

@@ -67,10 +67,6 @@ COMMAND = struct.Struct("<BQ")
 REPLY = struct.Struct("<i")
 
 
-class Ping(NamedTuple):
-    """Asks any worker for a `RESULT` as soon as it has started."""
-
-
 class Cancel(NamedTuple):
     """Cancels the coroutine that a worker is waiting for, if there is one. It gets no answer of its own."""
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from pinfold._python.callers import call_as_program
-from pinfold._workers.guest.interpreter.after_import import after_import
+from pinfold._workers.guest.after_import import after_import
 from pinfold._workers.wire.interpreter import MAX_OUTPUTS
 
 Bundle = dict[str, str | bytes]

@@ -15,8 +15,8 @@ import weakref
 from typing import Any
 
 from pinfold._python.callers import call_as_program
+from pinfold._workers.guest.after_import import after_import
 from pinfold._workers.guest.interpreter import display
-from pinfold._workers.guest.interpreter.after_import import after_import
 
 _shown: "weakref.WeakKeyDictionary[Any, int]" = weakref.WeakKeyDictionary()  # In this run, with a hash of the image.
 _closed_for_the_code: list[Any] = []  # At most one: what would be the current figure in headless Python.

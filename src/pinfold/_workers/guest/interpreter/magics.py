@@ -4,8 +4,8 @@ import builtins
 import sys
 from collections.abc import Callable
 
+from pinfold._workers.guest.after_import import after_import
 from pinfold._workers.guest.interpreter import display
-from pinfold._workers.guest.interpreter.after_import import after_import
 
 _WITHOUT_IPYTHON = (
     "notebook syntax (%magic, !command, name?) is not available here. Write plain Python in its place, such as "

@@ -15,6 +15,7 @@ from typing import Any
 
 from pinfold._policy import Policy
 from pinfold._policy.review.risks import is_secret_variable
+from pinfold._workers.wire.encode import type_name
 from pinfold._workers.wire.values.kinds import find_kind
 
 _SHORTEST_SECRET = 8  # A shorter value, such as "true", would be found by chance.
@@ -42,17 +43,13 @@ def classes_in(value: object) -> tuple[type | None, bool]:
             parts, has_records = list(getattr(item, "__dict__", {}).values()), True
         elif isinstance(item, enum.Enum | str | int | float):
             has_records = True
-        elif _name(cls) == "numpy.ndarray":
+        elif type_name(cls) == "numpy.ndarray":
             parts = list(item.flat) if item.dtype.hasobject else ()
-        elif not any(find_kind(_name(base)) for base in cls.__mro__):
+        elif not any(find_kind(type_name(base)) for base in cls.__mro__):
             return cls, has_records
         if not _ATOMS.issuperset(map(type, parts)):
             pending += parts
     return None, has_records
-
-
-def _name(cls: type) -> str:
-    return f"{cls.__module__.partition('.')[0]}.{cls.__name__}"
 
 
 def withheld_secrets(policy: Policy) -> dict[str, str]:

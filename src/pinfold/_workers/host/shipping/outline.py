@@ -25,6 +25,7 @@ import types
 from collections.abc import Callable, Container, Iterable, Iterator
 from typing import Any, Protocol
 
+from pinfold._facts.file_grants import PACKAGE
 from pinfold._policy import Policy
 from pinfold._workers.host.shipping import effects
 from pinfold._workers.host.shipping.effects import Definition, Function, Import
@@ -32,7 +33,6 @@ from pinfold._workers.wire.protocol import ModuleHeader, SourceLines
 
 _DESCRIPTORS = ("classmethod", "staticmethod", "property")
 _MAIN_TEST = re.compile(r"__name__ (==|in) .*'__main__'|'__main__' ==")
-_PINFOLD = os.path.dirname(os.path.dirname(os.path.dirname(os.path.dirname(__file__)))) + "/"
 
 
 class Sandboxed(Protocol):
@@ -363,7 +363,7 @@ def look_up(module: types.ModuleType, qualname: str) -> object:
 
 @functools.lru_cache(1024)
 def is_installed(file: str) -> bool:
-    return file.startswith((_PINFOLD, sysconfig.get_path("stdlib") + "/")) or any(
+    return file.startswith((PACKAGE + "/", sysconfig.get_path("stdlib") + "/")) or any(
         directory in file for directory in ("/site-packages/", "/dist-packages/")
     )
 
