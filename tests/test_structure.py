@@ -162,6 +162,7 @@ def test_no_source_file_is_long_and_no_folder_is_crowded():
 
 
 def reading_order(heading):
+    """The files that the second column of a section's table names."""
     section = ARCHITECTURE.partition(heading)[2].partition("\n#")[0]
     named = re.findall(r"`(_\w+/[\w/.]*|_\w+\.py)`", " ".join(re.findall(r"(?m)^\|.*?\|(.*?)\|", section)))
     assert named
@@ -174,16 +175,22 @@ def has_code(name):
 
 
 def test_the_reading_order_covers_every_file_that_a_run_trusts():
-    """These run unconfined under `pinfold run`. Nothing else can, since no trusted file imports by a computed name."""
-    trusted = set(filter(has_code, reachable("_cli/run.py")))
+    """These run outside the sandbox. Nothing else can, since no trusted file imports by a computed name."""
+    trusted = set(filter(has_code, reachable("_cli/run.py", "_cli/exec.py", "_gateway/main.py")))
     assert {name for name in trusted if part_of(name) in ("_python", "_eval", "_workers", "integrations")} == set()
     assert trusted - reading_order("### What a run trusts") == set()
     computed = {name for name in trusted if re.search(r"\b(__import__|import_module)\(", SOURCES[name].read_text())}
     assert computed <= {"__init__.py", "_cli/__init__.py"}  # Each picks from a fixed table.
 
 
-def test_the_reading_order_for_workers_names_real_files():
-    assert reading_order("### What an application trusts")
+def test_the_reading_order_covers_every_file_that_an_application_trusts():
+    host = [name for name in SOURCES if name.startswith("_workers/host/")]
+    trusted = set(filter(has_code, reachable(*host, "_os/launcher/template_process.py")))
+    assert trusted - reading_order("### What a run trusts") - reading_order("### What an application trusts") == set()
+
+
+def test_the_table_of_hostile_input_names_real_files():
+    assert reading_order("### Where hostile input arrives")
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.relative_to(ROOT).as_posix())
