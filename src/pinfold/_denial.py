@@ -9,6 +9,10 @@ _VERBS = {
 }
 
 
+def verb_of(action: str) -> str:
+    return _VERBS.get(action, action)
+
+
 def printable(text: str) -> str:
     """Escape what a terminal or a line-based log would act on."""
     if text.isprintable():
@@ -62,9 +66,13 @@ class Denial:
         return f"Denial{self.to_data()!r}"
 
     def __str__(self) -> str:
-        attempt = f"cannot {_VERBS.get(self.action, self.action)} '{self.target}'"
+        attempt = f"cannot {verb_of(self.action)} '{self.target}'"
         text = printable(f"{'a limit was reached' if self.action == 'limit' else attempt}: {self.reason}")
         return f"{text}\n  to allow it, add: {printable(self.suggestion)}" if self.suggestion else text
+
+
+def with_remark(denial: Denial, remark: str) -> Denial:
+    return Denial(denial.action, denial.target, denial.reason + remark, denial.suggestion, denial.rule, denial.origin)
 
 
 class SandBoxError(RuntimeError):

@@ -1,6 +1,7 @@
 """What a confined process knows about its sandbox, read from the run directory that the launcher wrote.
 
-The directory holds `session` (this data), `listeners` (the sandbox's own servers), `reports` (a pipe to the
+The directory holds `session` (this data), `listeners` (the sandbox's own servers), `asked` (the seconds spent
+on questions), `reports` (a pipe to the
 supervisor), `tmp` and `shm`. Only the last three are writable from inside.
 """
 
@@ -27,6 +28,8 @@ _current: "Session | None" = None
 
 
 class Session:
+    asks = False  # A refusal may become a question, and a yes replaces the rules.
+
     def __init__(self, directory: str, rules: "Rules", provider: "Capabilities", watched: bool) -> None:
         self.directory = directory
         self.temp = directory + "/tmp"
@@ -56,22 +59,36 @@ class Session:
 
     def own_listeners(self) -> set[tuple[str, str, int]]:
         try:
-            with open(self.directory + "/listeners", "rb") as file:
-                return set(marshal.loads(file.read()))
+            return set(_read(self.directory + "/listeners"))
         except OSError:
             return set()
 
-    def save(self) -> None:
-        with open(self.directory + "/session", "wb") as file:
-            policy = self.policy
-            if policy.rules_for("isolate"):
-                from pinfold._policy.isolation import as_known_inside
+    def seconds_asking(self) -> float:
+        """How long the sandbox has stood still for questions."""
+        try:
+            return float(_read(self.directory + "/asked")) if self.asks else 0.0
+        except OSError:
+            return 0.0
 
-                policy = as_known_inside(policy)
-            rules = pack(policy, self.files)
-            file.write(
-                marshal.dumps((rules, self.shown, self.scripts, self.packages, self.provider.name, self.watched))
-            )
+    def catch_up(self) -> bool:
+        """Takes over the rules that have been granted since. Returns whether there were any."""
+        from pinfold._policy.decisions import Rules
+
+        packed = _read(self.directory + "/session")[0]
+        if len(packed[0][0]) <= len(self.rules.policy.rules):
+            return False
+        policy, files = unpack(packed)
+        self.policy, self.files, self.rules = policy, files, Rules(policy, files, self.shown)
+        return True
+
+    def save(self) -> None:
+        policy = self.policy
+        if policy.rules_for("isolate"):
+            from pinfold._policy.isolation import as_known_inside
+
+            policy = as_known_inside(policy)
+        facts = self.shown, self.scripts, self.packages, self.provider.name, self.watched, self.asks
+        _replace(self.directory + "/session", (pack(policy, self.files), *facts))
 
 
 class _JoinedSession(Session):
@@ -81,8 +98,9 @@ class _JoinedSession(Session):
         from pinfold._policy import Policy
         from pinfold._policy.capabilities import CAPABILITIES
 
-        with open(directory + "/session", "rb") as file:
-            rules, self.shown, self.scripts, self.packages, provider, self.watched = marshal.loads(file.read())
+        rules, self.shown, self.scripts, self.packages, provider, self.watched, self.asks = _read(
+            directory + "/session"
+        )
         policy, self._packed_files = rules
         self.directory = directory
         self.temp = directory + "/tmp"
@@ -102,10 +120,23 @@ class _JoinedSession(Session):
 
 
 def save_listeners(directory: str, listeners: set[tuple[str, str, int]]) -> None:
-    with open(directory + "/listeners.new", "wb") as file:
+    _replace(directory + "/listeners", listeners)
+
+
+def save_seconds_asking(directory: str, seconds: float) -> None:
+    _replace(directory + "/asked", seconds)
+
+
+def _read(path: str) -> "Any":
+    with open(path, "rb") as file:
+        return marshal.loads(file.read())
+
+
+def _replace(path: str, data: "Any") -> None:
+    with open(path + ".new", "wb") as file:
         os.fchmod(file.fileno(), 0o600)
-        file.write(marshal.dumps(listeners))
-    os.replace(directory + "/listeners.new", directory + "/listeners")
+        file.write(marshal.dumps(data))
+    os.replace(path + ".new", path)
 
 
 def join(directory: str) -> Session:

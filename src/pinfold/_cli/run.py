@@ -20,6 +20,7 @@ OPTIONS = """\
   --policy FILE     the policy; without it ./.py-sandboxes, else the built-in one
   --audit-log FILE  add one JSON line to FILE for each denial
   --KEY=VALUE       add any rule, such as --expose-ro=./data
+  --ask             ask on the terminal at each refusal: y (this run), a (always), n
   --learn[=FILE]    run a trusted program, and write the rules that it needs
   --verify          with learning: then run it again under the new policy, and report what differs
 
@@ -74,6 +75,7 @@ def start(
             audit_log=os.path.abspath(options["audit-log"]) if "audit-log" in options else None,
             learn_file=learn_file and os.path.abspath(learn_file),
             descriptors=descriptors,
+            asks="ask" in options and _can_ask(policy, is_learning=bool(learn_file)),
         )
 
     if "verify" in options:
@@ -100,6 +102,26 @@ def _policy(options: dict[str, str], rules: list[str], beside: list[str] | None)
     if not capabilities_of(policy).confines:
         say("os-sandbox=none: nothing is confined")
     return policy, learn_file or policy.learn_file
+
+
+def _can_ask(policy: "Policy", *, is_learning: bool) -> bool:
+    from pinfold._policy.capabilities import capabilities_of
+
+    provider = capabilities_of(policy)
+    if is_learning:
+        raise SandBoxError("--ask cannot be combined with learning, which allows everything without a question")
+    if provider.confines and not provider.has_kernel:
+        raise SandBoxError(f"--ask needs a kernel provider, and os-sandbox={policy.provider} is none")
+    if policy.locked:
+        lock = policy.rules_for("learn")[0]
+        say(f"'{lock.text}' ({lock.origin}) locks the policy, so nothing is asked")
+        return False
+    try:
+        os.close(os.open("/dev/tty", os.O_RDWR))
+    except OSError:
+        say("there is no terminal to ask on, so every answer is no")
+        return False
+    return provider.confines
 
 
 def _named_descriptors(arguments: list[str]) -> list[int]:
@@ -129,8 +151,8 @@ def parse(arguments: list[str], *, for_python: bool) -> tuple[dict[str, str], li
         name, has_value, value = word[2:].partition("=")
         if word in ("-h", "--help"):
             options["help"] = ""
-        elif word == "--verify":
-            options["verify"] = ""
+        elif word in ("--verify", "--ask"):
+            options[name] = ""
         elif for_python and (not word.startswith("--") or word in _PYTHONS_OWN):
             taken, kind, _, _ = python_command.split([word, "value", "script"])
             pythons.append(word)

@@ -11,12 +11,13 @@ from pinfold._policy.decisions.files import ANY_RUN_FOLDER, PACKAGES_SOCKET, Fil
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable, Sequence
+    from collections.abc import Callable, Iterator, Sequence
 
-    from pinfold._policy import Policy
+    from pinfold._policy import Policy, Rule
 
 PACKAGE = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
 _OF_THE_TARGET = ("the command", "the interpreter", "the standard library", "installed packages")
+_EDITABLE = "an editable install, or a folder on PYTHONPATH"
 
 
 class Program:
@@ -59,8 +60,10 @@ def place(
     run_directory: str = "",
     records: "Sequence[str]" = (),
     family: "Policy | None" = None,
+    *,
+    may_widen: bool = False,
 ) -> FileRules:
-    """`records` are the audit log and the policy that is being learned.
+    """`records` are the audit log and the policy that is being learned. With `may_widen`, rules may follow.
 
     For an isolated package, `family` is the policy of the program that the user started.
     """
@@ -75,7 +78,7 @@ def place(
         for rule in policy.rules_for(key):
             found.grant(rule.value, access, rule=rule)
             found.exposed[found.grants[-1].path] = access
-    editable = _protect_imports(found, policy)
+    editable = _protect_imports(found, policy, may_widen)
     found.end_of_common_part()
     named = [*program.modules, *(rule.value for rule in policy.rules_for("python-import") if rule.value[0] != "@")]
     if program.add_target:
@@ -106,6 +109,37 @@ def place(
             found.protect(run_directory + "/packages", PACKAGES_SOCKET)
     ignores, settings = policy.rules_for("ignore"), (policy.directory, policy.learning, home())
     return FileRules(found.grants, ignores, found.protected, found.links, *settings, pinned=found.pinned)
+
+
+def widen(files: FileRules, rule: "Rule", import_roots: "Sequence[str]") -> FileRules:
+    """The rules of a run under way, with the grants of one more rule. What was placed at its start stays as it is."""
+    from pinfold._policy import Policy
+
+    found = GrantList()
+    found.installed = [grant.path for grant in files.grants if grant.purpose in _OF_THE_TARGET[1:]]
+    found.exposed = {path: grant.access for path, grant in files.exposed.items()}
+    found.writable_by_others = set(files.pinned)
+    if rule.key.startswith("expose-"):
+        found.grant(rule.value, "write" if rule.key == "expose-rw" else "read", rule=rule)
+    elif rule.key == "exec":
+        _add_programs(found, Policy(rules=[rule], directory=files.directory), this_python())
+    elif rule.key == "python-import":
+        editable = [path for path, reason in files.protected.items() if reason == _EDITABLE]
+        _add_sources(found, Program(import_roots=import_roots), [rule.value], editable)
+    protected, links = found.protected | files.protected, files.links | found.links
+    settings = files.directory, files.learning, files.home, files.foldable, files.pinned
+    return FileRules((*files.grants, *found.grants), files.ignores, protected, links, *settings)
+
+
+def find_foldable(files: FileRules) -> None:
+    from pinfold._policy.decisions.suggestions import foldable_directories
+
+    files.foldable = foldable_directories(files, _names_in)
+
+
+def _names_in(directory: str) -> "Iterator[str]":
+    with os.scandir(directory) as entries:
+        yield from (entry.name for entry in entries)
 
 
 def _add_system(found: GrantList) -> None:
@@ -163,7 +197,7 @@ def _add_own_python(found: GrantList, *, is_target: bool) -> None:
         found.protect(sys.pycache_prefix, "the interpreter's bytecode")
 
 
-def _protect_imports(found: GrantList, policy: "Policy") -> list[str]:
+def _protect_imports(found: GrantList, policy: "Policy", may_widen: bool) -> list[str]:
     """The next launcher imports through `sys.path` before any of our code runs. Returns the editable installs."""
     import _imp
 
@@ -171,8 +205,8 @@ def _protect_imports(found: GrantList, policy: "Policy") -> list[str]:
     editable = roots if sys.flags.safe_path else found.outside_installation(sys.path[1:])
     for root in roots:
         if root in editable and not is_within(policy.directory, root):
-            found.protect(root, "an editable install, or a folder on PYTHONPATH")
-        elif found.is_writable(root):
+            found.protect(root, _EDITABLE)
+        elif may_widen or found.is_writable(root):
             # The project is its own import root, so only the names that would be imported are fixed.
             loaded = {name.partition(".")[0] for name in sys.modules if not _imp.is_frozen(name)}
             for name in loaded - {"__main__", *sys.builtin_module_names} | {"sitecustomize", "usercustomize"}:

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
     from pinfold._policy.policy import Policy
 
-_BUILT_IN = "python-import=@stdlib\npython-api=ALLOW:threads"
+BUILT_IN = "python-import=@stdlib\npython-api=ALLOW:threads"
 
 
 def read_text(text: str) -> PolicyData:
@@ -31,7 +31,7 @@ def read_file(path: str | None, overrides: "Sequence[str]", missing_ok: bool) ->
     # It counts as a source even when missing, so that confined code cannot plant one for the next run.
     parser.add_file(DEFAULT_FILE if path is None else path, missing_ok=missing_ok or is_absent)
     if is_absent and not missing_ok:
-        parser.add_text(_BUILT_IN, "built-in policy")
+        parser.add_text(BUILT_IN, "built-in policy")
     return _with_link_targets(parser.finish(overrides))
 
 

@@ -3,10 +3,14 @@
 import os
 import sys
 
-from pinfold._facts.system_paths import PROGRAM_FOLDERS
+from pinfold._facts.links import resolve
+from pinfold._facts.system_paths import PROGRAM_DATA, PROGRAM_FOLDERS, PROGRAM_HELPERS
+from pinfold._policy.rule import quote
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Iterable
+
     from pinfold._policy import Policy
 
 _PT_INTERP = 3
@@ -26,6 +30,16 @@ def find(name: str, python: str = sys.executable) -> list[str]:
     return list(dict.fromkeys(found))
 
 
+def bare_name(path: str, spellings: "Iterable[str]") -> str:
+    """A name for a rule that finds this program here, and so is likely to find it on another host. "" if none does."""
+    if path == resolve(sys.executable):
+        return "python"
+    for name in map(os.path.basename, (*spellings, "sh", path)):
+        if name and path in map(resolve, find(name)):
+            return quote(name)
+    return ""
+
+
 def on_path(name: str) -> list[str]:
     return _search(name, path_directories())
 
@@ -43,6 +57,21 @@ def search_path(policy: "Policy", python: str) -> str:
     names = [rule.value for rule in policy.rules_for("exec") if "/" not in rule.value]
     folders = [os.path.dirname(path) for name in names for path in find(name, python)[:1]]
     return ":".join(dict.fromkeys([*folders, *PROGRAM_FOLDERS[:3]]))
+
+
+def startable_later() -> list[str]:
+    """What Landlock must allow from the start, so that a run that asks can be granted an installed program.
+
+    Of Python's own directory only the programs: its `activate` scripts are a common place for secrets.
+    """
+    own = os.path.dirname(sys.executable)
+    paths = [
+        *PROGRAM_FOLDERS,
+        *PROGRAM_HELPERS,
+        PROGRAM_DATA,
+        *filter(_is_program, (f"{own}/{n}" for n in os.listdir(own))),
+    ]
+    return [path for path in dict.fromkeys(map(resolve, paths)) if os.path.exists(path)]
 
 
 def interpreters(program: str) -> list[str]:

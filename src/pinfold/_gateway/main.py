@@ -26,7 +26,7 @@ _LARGEST_MESSAGE = 64 * 1024
 
 
 def main() -> None:
-    policy_data, secrets, bundle, trusted_inside = read_frame(0)
+    policy_data, secrets, bundle, trusted_inside, asks = read_frame(0)
     reports = socket.socket(fileno=REPORTS)
 
     def report(event: _events.Event) -> None:
@@ -47,7 +47,21 @@ def main() -> None:
     os.close(2)
     sys.stderr = None
     reports.send(READY)
-    _Loop(socket.socket(fileno=CONNECTIONS), gate, authority, trust).run()
+    loop = _Loop(socket.socket(fileno=CONNECTIONS), gate, authority, trust)
+    known = list(policy_data[0])
+
+    def ask(request: _events.Event) -> tuple[HttpRules | None, str]:
+        if not (line := _events.encode(request)):
+            return None, ""
+        started = time.monotonic()
+        reports.send(line)
+        granted, remark = marshal.loads(reports.recv(_LARGEST_MESSAGE))
+        loop.put_off(time.monotonic() - started)
+        known.extend(granted)
+        return HttpRules(Policy.from_data((known, *policy_data[1:]))) if granted else None, remark
+
+    gate.ask = ask if asks else None
+    loop.run()
 
 
 def _load_what_is_loaded_late(authority: certificates.Authority) -> None:
@@ -83,6 +97,10 @@ class _Loop:
                     self._serve(connection, None)
             if any(number == CONNECTIONS for number, _ in ready) and not self._accept():
                 return
+
+    def put_off(self, seconds: float) -> None:
+        for connection in self._connections:
+            connection.deadline += seconds
 
     def _accept(self) -> bool:
         message, descriptors, _, _ = socket.recv_fds(self._incoming, _LARGEST_MESSAGE, 2)

@@ -11,6 +11,7 @@ from urllib.parse import parse_qsl
 
 import h11
 
+from pinfold._denial import with_remark
 from pinfold._errors import Denial
 from pinfold._events import Event
 from pinfold._gateway.bodies import CODINGS
@@ -70,6 +71,8 @@ class Gate:
         self._rules = rules
         self.secrets = secrets
         self.report = report
+        # In a run that asks. It returns the rules, if they have grown, and a remark for the refusal.
+        self.ask: Callable[[Event], tuple[HttpRules | None, str]] | None = None
 
     def admit(self, request: h11.Request, route: Route) -> tuple[h11.Request, Swaps]:
         """The request to send, and what to take out of its response. Raises `Refused`."""
@@ -108,6 +111,11 @@ class Gate:
 
     def _judge(self, method: str, origin: Origin, path: str, address: str) -> None:
         verdict = self._rules.judge(method, origin, path, address)
+        while self.ask and isinstance(verdict, Denial) and verdict.suggestion:
+            rules, remark = self.ask(Event("ask", format_origin(origin) + path, detail=method, given=address))
+            if rules is None:
+                raise Refused(with_remark(verdict, remark))
+            self._rules, verdict = rules, rules.judge(method, origin, path, address)
         if isinstance(verdict, Denial):
             raise Refused(verdict)
         if verdict is None and (readings := url_paths.readings(path)):

@@ -1,23 +1,20 @@
 """Watches a learning run, and at its end adds the rules that it needed to a policy file."""
 
-import fcntl
 import os
-import stat
 import sys
 from collections.abc import Sequence
 
 from pinfold._errors import ConfigSyntaxError, SandBoxError, printable
 from pinfold._events import Event
 from pinfold._facts.links import resolve
-from pinfold._facts.policy_files import parser_in
 from pinfold._learn.needs import Needs
 from pinfold._learn.observations import Observations
+from pinfold._learn.policy_file import current_policy, editing
 from pinfold._learn.render import render
 from pinfold._policy import Policy
 from pinfold._policy.capabilities import capabilities_of
 from pinfold._policy.decisions import Rules
 from pinfold._policy.decisions.files import FileRules
-from pinfold._policy.language.parser import MAX_SIZE, encoding_of
 
 
 class Learner:
@@ -78,66 +75,21 @@ class Learner:
 
     def _current_policy(self) -> Policy:
         """The file alone, as it is now: it has to be enough for the next run, and other runs may have added to it."""
-        parser = parser_in(self._empty.directory)
-        parser.add_file(self._name, missing_ok=True)
-        policy = Policy.from_data(parser.finish())
-        policy.for_learning()  # Refuses a locked policy.
-        return policy
+        return current_policy(self._name, self._empty.directory)
 
     def _update(self, complete: bool) -> tuple[Needs, list[str]]:
-        # The file is replaced, so the lock is on its directory, which stays.
-        directory = os.open(os.path.dirname(self._path), os.O_RDONLY)
-        try:
-            fcntl.flock(directory, fcntl.LOCK_EX)
+        with editing(self._path) as file:
             needs = self._needs(self._current_policy())
-            try:
-                with open(self._path, "rb") as file:
-                    content, status = file.read(), os.fstat(file.fileno())
-            except FileNotFoundError:
-                content, status = b"", None
-            encoding = encoding_of(content)
-            text = content.decode(encoding)
-            lines = render(needs, text, complete)
-            if lines or status is None:
-                newline = "\r\n" if "\r\n" in text else "\n"
-                unfinished = newline if text and not text.endswith(("\n", "\r")) else ""
-                addition = unfinished + newline.join([*(lines or ["# The run needed no rule."]), ""])
-                self._replace(content + addition.encode(encoding), status)
+            lines = render(needs, file.text, complete)
+            if lines or not file.exists:
+                file.append(lines or ["# The run needed no rule."])
             return needs, lines
-        finally:
-            os.close(directory)
-
-    def _replace(self, content: bytes, status: os.stat_result | None) -> None:
-        if len(content) > MAX_SIZE:
-            raise ConfigSyntaxError("it would be larger than 1 MB")
-        draft = os.path.join(os.path.dirname(self._path), f".pinfold-draft-{os.urandom(8).hex()}")
-        file = open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600 if status else 0o666), "wb")
-        try:
-            with file:
-                file.write(content)
-                file.flush()
-                if status:
-                    os.fchmod(file.fileno(), stat.S_IMODE(status.st_mode))
-                    if os.geteuid() == 0:
-                        _keep_owner(file.fileno(), status)
-                os.fsync(file.fileno())
-            os.replace(draft, self._path)
-        except BaseException:
-            os.unlink(draft)
-            raise
 
 
 def _searched_unwatched(policy: Policy, import_roots: list[str]) -> set[str]:
     """`site` searches these before the Python layer starts. The script's directory joins `sys.path` only afterwards."""
     roots = [*sys.path[0 if sys.flags.safe_path else 1 :], *filter(None, os.environ.get("PYTHONPATH", "").split(":"))]
     return {resolve(root or ".") for root in (*roots, *(() if policy.python_layer else import_roots))}
-
-
-def _keep_owner(descriptor: int, status: os.stat_result) -> None:
-    try:
-        os.fchown(descriptor, status.st_uid, status.st_gid)
-    except OSError:  # Root without capabilities.
-        pass
 
 
 def _say(message: str) -> None:

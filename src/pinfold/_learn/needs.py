@@ -5,7 +5,6 @@ has grown so far. So no rule is written that another rule, or something that is 
 """
 
 import os
-import sys
 
 from pinfold._errors import printable
 from pinfold._facts import programs
@@ -14,10 +13,10 @@ from pinfold._facts.links import home, resolve
 from pinfold._facts.local_modules import SUFFIXES
 from pinfold._learn import hidden, network_needs, variable_needs
 from pinfold._learn.next_run import refusal
-from pinfold._learn.observations import Access, Observations
+from pinfold._learn.observations import Observations
 from pinfold._learn.path_fields import PathFields
 from pinfold._learn.paths import PathChooser, refused_reads
-from pinfold._policy import Policy, Rule, portable_path, quote
+from pinfold._policy import Policy, Rule, portable_path
 from pinfold._policy.capabilities import CAPABILITIES, capabilities_of
 from pinfold._policy.decisions import Rules
 from pinfold._policy.decisions.file_operations import Execute
@@ -134,7 +133,8 @@ class Needs:
         implied = {resolve(path) for program in started for path in programs.interpreters(program)}
         for path, access in sorted(started.items()):
             if path not in implied:
-                self._add("exec", _program_name(path, access) or self._fields.field(path), access.who)
+                name = programs.bare_name(path, access.kernel_details)
+                self._add("exec", name or self._fields.field(path), access.who)
 
     def _calls(self) -> None:
         for name, access in sorted(self._seen.made("call").items()):
@@ -241,16 +241,6 @@ class Needs:
             elif is_needed:
                 self._pending.append(rule)
                 self.lines.append((rule, who))
-
-
-def _program_name(path: str, access: Access) -> str | None:
-    """A bare name that finds this program here, and so is likely to find it on another host."""
-    if path == resolve(sys.executable):
-        return "python"
-    for name in map(os.path.basename, (*access.kernel_details, "sh", path)):
-        if name and path in map(resolve, programs.find(name)):
-            return quote(name)
-    return None
 
 
 def _is_cached_pickle(path: str, project: str) -> bool:

@@ -13,6 +13,7 @@ from pinfold._policy.decisions.suggestions import CONTROL_GROUPS
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from pinfold._errors import Denial
     from pinfold._events import Event
 
 # Runtimes size their thread pools and heaps by these files, in their own group and in each group above it.
@@ -22,6 +23,7 @@ _KERNEL_FACTS = (
     "/proc/sys/kernel/ngroups_max /proc/sys/kernel/cap_last_cap /proc/sys/crypto/fips_enabled "
     "/proc/sys/net/core/somaxconn"
 ).split()
+_ACCOUNTS = ("/etc/passwd", "/etc/group")  # libc reads them for any program that wants its user's name.
 _PIP_SETTINGS = ("/etc/pip.conf", "/etc/xdg/pip/pip.conf")
 # What would be worth an alert from anyone else: each library or program, and its (action, path or program's name).
 _HABITS = {
@@ -61,6 +63,16 @@ def is_optional_setting(event: "Event") -> bool:
     """
     is_plain_read = event.denial is not None and event.denial.action == "read" and not event.denial.rule
     return is_plain_read and event.target in _PIP_SETTINGS and _library_of(event.who) == "pip"
+
+
+def is_not_worth_asking(denial: "Denial", who: str, *, may_be_libc: bool) -> bool:
+    """More goes unasked than unrecorded, since a question costs more than a line. A failed run still lists these."""
+    from pinfold._events import Event
+
+    event = Event(denial.action, denial.target, who, denial, layer="kernel")
+    if is_harmless(event) or is_optional_setting(event):
+        return True
+    return may_be_libc and denial.action == "read" and denial.target in _ACCOUNTS
 
 
 def is_routine(action: str, path: str, who: str) -> bool:

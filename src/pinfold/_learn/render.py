@@ -3,7 +3,7 @@
 from pinfold._errors import printable
 from pinfold._facts.links import home
 from pinfold._learn.needs import Needs
-from pinfold._policy import Rule
+from pinfold._policy import Policy, Rule
 from pinfold._policy.review.risks import risk_of
 
 # Each section's keys (or the start of them), and its heading.
@@ -35,12 +35,7 @@ _MAX_PLACES = 3
 def render(needs: Needs, existing: str, complete: bool) -> list[str]:
     """The lines to add below the existing text; none if nothing is new."""
     present = set(existing.splitlines())
-    lines: list[str] = []
-    for starts, heading in _SECTIONS:
-        if rows := _rows([line for line in needs.lines if line[0].key.startswith(starts)], needs):
-            width = max((len(text) for text, _ in rows if len(text) <= 60), default=0)
-            lines += ["", *([heading] if heading not in present else [])]
-            lines += [f"{text:{width}}    # {comment}" if comment else text for text, comment in rows]
+    lines = sections(needs.lines, needs.policy, existing)
     notes = [printable(f"# Not granted: {need}") for need in needs.unmet]
     if notes := [note for note in notes if note not in present]:
         lines += ["", *notes]
@@ -49,13 +44,25 @@ def render(needs: Needs, existing: str, complete: bool) -> list[str]:
     return lines if existing.strip() else lines[1:]
 
 
-def _rows(learned: list[tuple[Rule, str]], needs: Needs) -> list[tuple[str, str]]:
+def sections(learned: list[tuple[Rule, str]], policy: Policy, existing: str) -> list[str]:
+    """Each rule, with who needed it. A section starts with an empty line, and with its heading if that is new."""
+    present = set(existing.splitlines())
+    lines: list[str] = []
+    for starts, heading in _SECTIONS:
+        if rows := _rows([line for line in learned if line[0].key.startswith(starts)], policy):
+            width = max((len(text) for text, _ in rows if len(text) <= 60), default=0)
+            lines += ["", *([heading] if heading not in present else [])]
+            lines += [f"{text:{width}}    # {comment}" if comment else text for text, comment in rows]
+    return lines
+
+
+def _rows(learned: list[tuple[Rule, str]], policy: Policy) -> list[tuple[str, str]]:
     """Items of one key share a line, unless their risks differ."""
     groups: list[tuple[str, str, list[str], list[str]]] = []
     latest: dict[tuple[str, str], tuple[str, str, list[str], list[str]]] = {}
     for rule, who in learned:
         key, _, item = rule.text.partition("=")
-        risk = risk_of(rule, needs.policy, home())
+        risk = risk_of(rule, policy, home())
         group = latest.get((key, risk)) if rule.key in _JOINABLE else None
         if group is None or len(", ".join([*group[2], item])) > _MAX_WIDTH:
             group = latest[key, risk] = key, risk, [], []

@@ -3,10 +3,14 @@
 Both ends are outside the sandbox, so it may carry marshalled data. The application sends one request, then orders of
 one byte. The supervisor sends STARTED, DONE after each order but the last, DENIED for each call that it
 refuses, and ENDED with the outcome. One that a template has forked first sends FORKED.
+
+An application that is to be asked sends a second socket after its request. On that the supervisor sends the number of
+each question with its denial, or with None once it has given up, and the application sends an ANSWER.
 """
 
 import os
 import sys
+from _struct import Struct
 
 from pinfold._os.job import frame
 from pinfold._os.python_command import calling
@@ -24,6 +28,8 @@ SWEEP, RESTART_CPU_COUNT, COUNT_PROCESSES, CLOSE = b"s", b"r", b"n", b"c"
 PACKAGES = "packages"  # In the run directory: the socket of the keeper of isolated packages.
 TEMPLATE_READY, MAX_TEMPLATE_ANSWER = b"\0", 4096  # Any other answer is the reason why it cannot start.
 FORKED, STARTED, DONE, DENIED, ENDED = "forked", "started", "done", "denied", "ended"
+ANSWER = Struct("<cI")  # One of these kinds, and the question's number. RENEW says that a new run begins.
+YES, NO, NO_ANSWER, RENEW = b"y", b"n", b"-", b"r"
 
 
 class Application:
@@ -55,10 +61,11 @@ def describe_job(
     environment: "Mapping[str, str] | None" = None,
     learn_file: str | None = None,
     working_directory: str | None = None,
+    asks: bool = False,
 ) -> tuple[object, ...]:
     """As builtins, for `for_application.job_of`."""
     target = arguments, list(modules), list(import_roots)
-    return policy.to_data(), *target, dict(environment or {}), learn_file, working_directory
+    return policy.to_data(), *target, dict(environment or {}), learn_file, working_directory, asks
 
 
 def launcher_request(job: tuple[object, ...]) -> bytes:

@@ -75,10 +75,12 @@ class Job:
         environment: dict[str, str] | None = None,
         descriptors: "Sequence[int]" = (),
         package: "Package | None" = None,
+        asks: bool = False,
     ) -> None:
         """`environment` is given to the program on top of what the policy forwards.
 
-        The program inherits `descriptors`, besides the standard streams.
+        The program inherits `descriptors`, besides the standard streams. If the job `asks`, a refusal becomes a
+        question: to the application if it has one, and otherwise on the terminal.
         """
         self.policy = policy.for_learning() if learn_file and not policy.learning else policy
         self.target = target
@@ -87,6 +89,7 @@ class Job:
         self.environment = environment or {}
         self.descriptors = descriptors
         self.package = package
+        self.asks = asks
 
 
 class PreparedJob:
@@ -109,6 +112,7 @@ class PreparedJob:
         learn_file: str | None,
         package: str = "",
         for_keeper: "tuple[Any, ...]" = (),
+        asks: bool = False,
     ) -> None:
         self.rules = rules  # The policy and its file rules, for `_session.unpack`.
         self.run_directory = run_directory
@@ -122,6 +126,7 @@ class PreparedJob:
         self.learn_file = learn_file
         self.package = package  # The modules, if the job is an isolated package's.
         self.for_keeper = for_keeper
+        self.asks = asks
 
 
 class Outcome:

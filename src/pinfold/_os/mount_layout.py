@@ -31,9 +31,11 @@ class Bind:
 
 
 class MountLayout:
-    def __init__(self, files: FileRules, host: "HostFacts", *, shows_nearby: bool) -> None:
+    def __init__(self, files: FileRules, host: "HostFacts", *, shows_nearby: bool, shows_all: bool = False) -> None:
+        """Mounts cannot be added later. So in a run that asks, `shows_all` takes every path to be near."""
         self.shows_nearby = shows_nearby
-        nearby = [path for path in host.nearby if not is_within(path, "/proc")] if shows_nearby else []
+        near = ["/"] if shows_all else host.nearby
+        nearby = [path for path in near if not is_within(path, "/proc")] if shows_nearby else []
         # A read-only mount would answer `access` and a refused write otherwise than the host does.
         is_directory, writable = dict.fromkeys(nearby, True), set(nearby)
         if host.has_terminals:  # For the names of the program's own. Landlock lets none of them be opened or listed.

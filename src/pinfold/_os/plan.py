@@ -9,6 +9,9 @@ path. Whatever else the policy allows, Landlock denies, and the supervisor perfo
 that is not trapped, or that the supervisor lets continue, can never get more than the policy grants, however its
 arguments change meanwhile. Trapping an `open` only ever adds rights, or a record of what happened.
 
+A run that asks is the one exception. The supervisor cannot perform an `execve`, so Landlock is given the installed
+programs in advance. Until a yes allows one, only the supervisor's check keeps it from being read or started.
+
 A kind of call is trapped for the whole run if any grant needs that. Making a directory, a node or a symbolic link,
 removing a directory, and changing metadata are always trapped; there the supervisor is the only barrier.
 """
@@ -46,9 +49,11 @@ class Plan:
         can_mask_proc: bool = False,
         is_recorded: bool = False,
         is_served: bool = False,
+        asks: bool = False,
     ) -> None:
         """`mounts` is None without namespaces. A log, a learner or an application has the supervisor see every path."""
-        is_watched = is_recorded or is_served
+        is_watched = is_recorded or is_served or asks
+        self.asks = asks
         self.host = host
         self.mounts = mounts
         self.namespaced = mounts is not None
@@ -56,7 +61,7 @@ class Plan:
         self.scopes_signals = host.abi >= landlock.ABI_WITH_SCOPES
         self.learning = policy.learning
         self.limits = limits_of(policy)
-        self.runs_programs = self.learning or any(grant.access == "exec" for grant in files.grants)
+        self.runs_programs = self.learning or asks or any(grant.access == "exec" for grant in files.grants)
 
         # In a network namespace the supervisor must make each socket, on the host. If it can borrow them and Landlock
         # stands behind it, a policy that uses the network gains nothing by that, and pays with each connection.
@@ -90,6 +95,10 @@ class Plan:
             self.held_by_inode += [grant for grant in files.grants if grant.path in host.name_files]
         for path in host.executables:
             self._add(path, landlock.READ_FILE | landlock.EXECUTE)
+        if asks:
+            self._add("/", landlock.EXECUTE)  # The kernel starts only a file that may be read too.
+            for path in host.startable_later:
+                self._add(path, landlock.READ)
         if self.learning:
             self.rights["/"] = landlock.READ | landlock.WRITE | landlock.EXECUTE
         self.keeps_file_ledger = bool(self.limits.keys() & {"limit-disk", "limit-memory"})

@@ -54,7 +54,12 @@ def install(session: "Session") -> None:
         from pinfold._errors import Denial, RuleApiPermissionError
         from pinfold._python import denials
 
-        denial = policy.deny_call(f"builtins.{name}")
+        denial = session.policy.deny_call(f"builtins.{name}")
+        if denial and session.asks:
+            from pinfold._policy.decisions.questions import Call
+            from pinfold._python import asking
+
+            denial = asking.reconsider(session, Call(f"builtins.{name}"), denial)
         if denial:
             if not denial.rule:
                 denial = Denial("call", denial.target, denial.reason + hint, suggestion or denial.suggestion)

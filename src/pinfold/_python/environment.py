@@ -127,6 +127,11 @@ def _explain(error: KeyError, name: str, session: "Session") -> None:
     # Libraries try many optional variables. That is no denial, unless one insists with os.environ[name].
     by_program = callers.is_program(frame)
     if (by_program or frame is direct) and (denial := session.policy.deny_env(name)):
+        if session.asks and denial.suggestion:
+            from pinfold._denial import with_remark
+            from pinfold._policy.decisions.questions import NOT_ASKED, not_during_a_run
+
+            denial = with_remark(denial, NOT_ASKED + not_during_a_run("a process gets its variables at its start"))
         error.add_note(str(denial))  # Whether the host has the variable is not known in here.
         vars(error)["denial"] = denial
         if by_program:

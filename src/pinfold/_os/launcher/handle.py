@@ -1,5 +1,6 @@
 """An application's handle on a sandbox whose first process serves it over a socket."""
 
+import contextlib
 import os
 import select
 import signal
@@ -63,10 +64,12 @@ class Sandbox:
         learn_file: str | None = None,
         stdout: int | None = None,
         stderr: int | None = None,
+        questions: socket.socket | None = None,
     ) -> None:
         """`host_environment` replaces `os.environ` as what the policy's `env` rules choose from.
 
         Unless `is_forked` is true afterwards, the sandbox was started afresh, without what the template has imported.
+        With `questions`, the supervisor asks on that socket before it refuses.
         """
         session = _session.current()
         if session and session.kernel:
@@ -96,11 +99,15 @@ class Sandbox:
             environment=variables if self.is_forked else environment,
             learn_file=learn_file and os.path.abspath(learn_file),
             working_directory=os.getcwd() if self.is_forked else None,
+            asks=questions is not None,
         )
         if self.is_forked:
             self._fork(template or shared_template(), job, _for_placing(policy, host), stdout, stderr)
         else:
             self._launch(job, host_environment, stdout, stderr)
+        if questions:
+            with contextlib.suppress(ConnectionError):  # It could not start, and has sent the reason.
+                socket.send_fds(self._control, [b"?"], [questions.fileno()])
 
     def _launch(
         self, job: tuple[object, ...], host: Mapping[str, str] | None, stdout: int | None, stderr: int | None

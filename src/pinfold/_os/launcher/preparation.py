@@ -6,7 +6,7 @@ import sys
 
 from pinfold import _session
 from pinfold._facts import own_user, programs
-from pinfold._facts.file_grants import PACKAGE, place
+from pinfold._facts.file_grants import PACKAGE, find_foldable, place
 from pinfold._facts.links import resolve
 from pinfold._os import python_command, run_directory
 from pinfold._os.job import Job, PreparedJob
@@ -14,8 +14,6 @@ from pinfold._policy.capabilities import capabilities_of
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Iterator
-
     from pinfold._policy.decisions.files import FileRules
 
 
@@ -27,16 +25,16 @@ def prepare(job: Job, run_name: str) -> PreparedJob:
     program = job.target.needs(forwarded)
     records = [path for path in (job.audit_log, job.learn_file) if path]
     records += job.package.protected if job.package else []
-    files = place(job.policy, program, directory, records, job.package.family if job.package else None)
+    files = place(
+        job.policy, program, directory, records, job.package.family if job.package else None, may_widen=job.asks
+    )
     for_keeper: tuple[object, ...] = ()
     if job.package or job.policy.rules_for("isolate"):
         from pinfold._os.launcher import package_jobs
 
         for_keeper = package_jobs.prepare(job, program, files, directory, records)
     if files.exposed:
-        from pinfold._policy.decisions.suggestions import foldable_directories
-
-        files.foldable = foldable_directories(files, _names_in)
+        find_foldable(files)
     return PreparedJob(
         rules=_session.pack(job.policy, files),
         run_directory=directory,
@@ -50,12 +48,8 @@ def prepare(job: Job, run_name: str) -> PreparedJob:
         learn_file=job.learn_file,
         package=job.package.name if job.package else "",
         for_keeper=for_keeper,
+        asks=job.asks,
     )
-
-
-def _names_in(directory: str) -> "Iterator[str]":
-    with os.scandir(directory) as entries:
-        yield from (entry.name for entry in entries)
 
 
 def _executables(first: str, files: "FileRules") -> list[str]:
@@ -88,12 +82,12 @@ def _environment(job: Job, forwarded: dict[str, str], files: "FileRules", direct
     if name := _share_own_user(directory):
         if not ((denial := policy.deny_env("LOGNAME")) and denial.rule):  # Unless `unenv` removes it.
             variables.setdefault("LOGNAME", name)
-    runs_programs = any(grant.access == "exec" for grant in files.grants)
+    runs_programs = job.asks or any(grant.access == "exec" for grant in files.grants)
     if runs_programs:
         variables.setdefault("PATH", programs.search_path(policy, job.target.python))
     if not provider.has_kernel:
         return variables
-    if policy.rules_for("net") or policy.learning or job.audit_log:
+    if policy.rules_for("net") or policy.learning or job.audit_log or job.asks:
         # glibc then asks over TCP, which reaches the supervisor, and for the name as given first.
         variables["RES_OPTIONS"] = "use-vc ndots:0"
     if runs_programs and os.path.exists("/etc/gitconfig") and files.deny_read("/etc/gitconfig"):

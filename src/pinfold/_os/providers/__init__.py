@@ -57,7 +57,7 @@ class Unshare(Provider):
         self._shows_nearby = shows_nearby
 
     def plan(self, policy: "Policy", files: "FileRules", host: host_facts.HostFacts, **watchers: bool) -> Plan:
-        mounts = MountLayout(files, host, shows_nearby=self._shows_nearby)
+        mounts = MountLayout(files, host, shows_nearby=self._shows_nearby, shows_all=watchers.get("asks", False))
         return Plan(policy, files, host, mounts=mounts, can_mask_proc=True, **watchers)
 
     def start(self, recipe: last_steps.Recipe, channel: int, plan: Plan | None, files: "FileRules") -> int:

@@ -38,6 +38,7 @@ class HostFacts:
         has_terminals: bool = False,
         name_files: "Sequence[str]" = (),
         name_servers: "Sequence[str]" = (),
+        startable_later: "Sequence[str]" = (),
     ) -> None:
         self.abi = abi  # Landlock's.
         self.can_borrow = can_borrow  # pidfd_getfd works.
@@ -53,6 +54,7 @@ class HostFacts:
         self.has_terminals = has_terminals  # /dev/pts exists.
         self.name_files = name_files  # Where /etc/hosts and /etc/resolv.conf lead. Hosts replace both by a rename.
         self.name_servers = name_servers
+        self.startable_later = startable_later  # In a run that asks: the programs that a yes could allow.
 
 
 def gather(policy: "Policy", files: FileRules, job: "PreparedJob") -> HostFacts:
@@ -64,7 +66,7 @@ def gather(policy: "Policy", files: FileRules, job: "PreparedJob") -> HostFacts:
     ]
     name_files: list[str] = []
     servers: list[str] = []
-    if policy.rules_for("net") or policy.learning:
+    if policy.rules_for("net") or policy.learning or job.asks:
         from pinfold._facts.name_files import name_servers
 
         name_files, servers = [os.path.realpath("/etc/hosts"), os.path.realpath("/etc/resolv.conf")], [*name_servers()]
@@ -85,7 +87,20 @@ def gather(policy: "Policy", files: FileRules, job: "PreparedJob") -> HostFacts:
         has_terminals=os.path.isdir("/dev/pts"),
         name_files=name_files,
         name_servers=servers,
+        startable_later=_prepare_for_asking() if job.asks else (),
     )
+
+
+def _prepare_for_asking() -> list[str]:
+    from pinfold._facts.programs import startable_later
+    from pinfold._os.providers.outer_filter import FOR_ASKING, forbidden_calls
+
+    if any(name in FOR_ASKING for name in forbidden_calls()):
+        raise SandBoxError(
+            "asking stops the sandbox with ptrace, which a seccomp filter around Pinfold forbids; in a systemd unit "
+            "add `SystemCallFilter=ptrace`, and in a container allow it in its profile"
+        )
+    return startable_later()
 
 
 def require_kernel() -> int:

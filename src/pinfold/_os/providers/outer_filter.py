@@ -15,6 +15,7 @@ NEEDED = (
 )
 FOR_NAMESPACES = ("mount", "mount_setattr", "pivot_root", "umount2")
 FOR_BORROWING = ("pidfd_open", "pidfd_getfd")
+FOR_ASKING = ("ptrace",)
 # Of the other calls, EPERM may be the kernel's own answer, and there is a way round it.
 _NEVER_EPERM = tuple(name for name in NEEDED if name != "process_vm_readv")
 _PR_SET_DUMPABLE, _PR_GET_SECCOMP = 4, 21
@@ -26,7 +27,7 @@ _known: list[list[str]] = []
 def forbidden_calls() -> list[str]:
     if not _known:
         forbidden: list[str] = []
-        untried = [*NEEDED, *FOR_NAMESPACES, *FOR_BORROWING] if _is_filtered() else []
+        untried = [*NEEDED, *FOR_NAMESPACES, *FOR_BORROWING, *FOR_ASKING] if _is_filtered() else []
         while untried:
             errors = _try_in_child(untried)
             forbidden += [name for name, error in zip(untried, errors, strict=False) if _is_refusal(name, error)]

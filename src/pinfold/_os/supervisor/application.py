@@ -52,7 +52,7 @@ class Orders:
         self._loop = loop
         self._tree = tree
         self._limits = limits
-        loop.watch(self._control, lambda events: self._obey())
+        loop.watch(self._control, lambda events: self.obey())
         self._follow_application(application.pid)
         _send(self._control, (STARTED,))
 
@@ -85,7 +85,7 @@ class Orders:
 
         look()
 
-    def _obey(self) -> None:
+    def obey(self) -> None:
         try:
             order = os.read(self._control, 1)
         except ConnectionError:

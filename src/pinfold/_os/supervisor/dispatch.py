@@ -19,9 +19,13 @@ if TYPE_CHECKING:
 
     from pinfold._os.job import PreparedJob
     from pinfold._os.plan import Plan
+    from pinfold._os.supervisor.asking.asker import Asker
     from pinfold._os.supervisor.confined_tree import ConfinedTree
+    from pinfold._os.supervisor.files.paths import PathResolver
+    from pinfold._os.supervisor.judge import Judge
     from pinfold._os.supervisor.limits.enforcement import Limits
     from pinfold._os.supervisor.loop import Loop
+    from pinfold._os.supervisor.network.socket_calls import SocketCalls
     from pinfold._os.supervisor.records import Records
     from pinfold._policy.decisions import Rules
 
@@ -39,6 +43,7 @@ class Dispatcher:
         tree: "ConfinedTree",
         limits: "Limits | None",
         records: "Records",
+        asker: "Asker | None",
     ) -> None:
         self._listener = listener
         self._job = job
@@ -48,6 +53,8 @@ class Dispatcher:
         self._tree = tree
         self._limits = limits
         self._records = records
+        self._asker = asker
+        self._socket_calls: SocketCalls | None = None
         self._handlers: dict[str, Handler] = dict.fromkeys(filter.COUNTED_CALLS, limits.handle) if limits else {}
         prefer_same_processor(listener)
         loop.watch(listener, self._on_call)
@@ -72,11 +79,18 @@ class Dispatcher:
         from pinfold._os.supervisor.judge import Judge
 
         plan, loop, tree, limits = self._plan, self._loop, self._tree, self._limits
-        judge, paths = Judge(self._rules, self._records), PathResolver(self._rules.files, self._job.run_directory)
+        judge = Judge(self._rules, self._records, self._asker)
+        paths = PathResolver(self._rules.files, self._job.run_directory)
         if name in filter.OPEN_CALLS:
             from pinfold._os.supervisor.files.opening import Opening
 
             opening = Opening(judge, paths, plan, loop, limits, tree.program, self._job.import_roots)
+            if self._asker:
+                from pinfold._os.supervisor.asking.requests import Requests
+
+                opening.requests = Requests(
+                    judge, self._asker, paths, self._job.run_directory, lambda: self._sockets(judge, paths).destinations
+                )
             return filter.OPEN_CALLS, opening.handle
         if name in filter.DIRECTORY_CALLS:
             from pinfold._os.supervisor.files.directory_ops import DirectoryOps
@@ -94,6 +108,11 @@ class Dispatcher:
             from pinfold._os.supervisor.processes import Processes
 
             return filter.PROCESS_CALLS, Processes(judge, paths, tree, plan.runs_programs).handle
-        from pinfold._os.supervisor.network.socket_calls import SocketCalls
+        return filter.SOCKET_CALLS, self._sockets(judge, paths).handle
 
-        return filter.SOCKET_CALLS, SocketCalls(judge, paths, plan, loop, tree, limits).handle
+    def _sockets(self, judge: "Judge", paths: "PathResolver") -> "SocketCalls":
+        if self._socket_calls is None:
+            from pinfold._os.supervisor.network.socket_calls import SocketCalls
+
+            self._socket_calls = SocketCalls(judge, paths, self._plan, self._loop, self._tree, self._limits)
+        return self._socket_calls

@@ -1,7 +1,8 @@
 """Starts the gateway (see `_gateway`), hands connections to it, and records what it reports.
 
 The gateway is our child, but no member of the confined tree. It reads hostile bytes, so what it reports is only text
-for the records. If it dies, every connection to its origins is refused from then on.
+for the records, or a request to judge again and ask about. If it dies, every connection to its origins is refused
+from then on.
 """
 
 import _socket
@@ -20,6 +21,7 @@ from pinfold._policy.capabilities import capabilities_of
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from pinfold._os.job import PreparedJob
+    from pinfold._os.supervisor.asking.asker import Asker
     from pinfold._os.supervisor.loop import Loop
     from pinfold._os.supervisor.records import Records
     from pinfold._policy import Policy
@@ -31,6 +33,7 @@ _SECONDS_TO_START = 60
 _SHORTEST_SAFE_SECRET = 8
 _SHORTEST_FOUND_IN_BASE64 = 10
 _MAX_NAMES = 100
+_MAX_RULES_AT_ONCE = 20
 _BUNDLE = "/certificates.pem"
 _TRUST_VARIABLES = """SSL_CERT_FILE REQUESTS_CA_BUNDLE CURL_CA_BUNDLE GIT_SSL_CAINFO PIP_CERT NODE_EXTRA_CA_CERTS
     AWS_CA_BUNDLE DENO_CERT CARGO_HTTP_CAINFO HTTPLIB2_CA_CERTS""".split()
@@ -60,6 +63,8 @@ class Gateway:
         self._loop = loop
         self._records = records
         self._is_alive = True
+        self.asker: Asker | None = None
+        self._rules_told = 0  # How many of the asker's rules the gateway has.
         self._hosts = {host for host, _ in policy.gateway_origins}
         secrets = _hide_secrets(policy, job.environment)
         bundle = job.run_directory + _BUNDLE
@@ -67,7 +72,7 @@ class Gateway:
         job.environment |= dict.fromkeys(_TRUST_VARIABLES, bundle)
         rules, *rest = policy.to_data()
         relevant = [rule for rule in rules if rule[0] in ("http", "secret", "net")]
-        self._start(files, frame(((relevant, *rest), secrets, bundle, trusted_inside)))
+        self._start(files, frame(((relevant, *rest), secrets, bundle, trusted_inside, job.asks)))
         loop.watch(self._reports.fileno(), lambda events: self._read_report())
 
     def dial(self, address: str, port: int) -> _socket.socket:
@@ -145,13 +150,24 @@ class Gateway:
             line = self._reports.recv(_events.MAX_REPORT)
             if (event := _events.decode(line.removesuffix(b"\n"))) and event.action == "http":
                 self._records.add(self.pid, event.action, event.target, event.detail, event.denial)
-            self._reports.send(b"\0")
+            self._reports.send(self._ask(event) if event and event.action == "ask" else b"\0")
         except OSError:
             line = b""
         if not line:
             self._is_alive = False
             self._loop.forget(self._reports.fileno())
             self._connections.close()
+
+    def _ask(self, event: _events.Event) -> bytes:
+        """The request is judged again here. The reply has the rules that the gateway lacks, and a remark."""
+        from pinfold._policy.decisions.questions import Request, remark_in
+
+        if self.asker is None:
+            return marshal.dumps(([], ""))
+        refusal = self.asker.refusal_after_asking(Request(event.detail, event.target, event.given), "")
+        new = [tuple(rule) for rule in self.asker.granted if rule.key in ("http", "net")][self._rules_told :]
+        self._rules_told += len(new := new[:_MAX_RULES_AT_ONCE])
+        return marshal.dumps((new, remark_in(refusal.denial) if refusal else ""))
 
 
 def _hide_secrets(policy: "Policy", environment: dict[str, str]) -> list[tuple[bytes, bytes, list[object]]]:

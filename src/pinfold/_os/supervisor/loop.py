@@ -36,6 +36,10 @@ class Loop:
         self._timers.append((time.monotonic() + seconds, callback))
         self._timers.sort(key=lambda timer: timer[0])
 
+    def put_off(self, seconds: float) -> None:
+        """Every timer, for a time that does not count."""
+        self._timers[:] = [(due + seconds, callback) for due, callback in self._timers]
+
     def from_thread(self, callback: "Callable[[], None]") -> None:
         self._handed_over.append(callback)
         try:

@@ -35,6 +35,8 @@ if TYPE_CHECKING:
     from collections.abc import Callable
 
     from pinfold._os.control import Application
+    from pinfold._os.supervisor.asking.application import ApplicationVoice
+    from pinfold._os.supervisor.asking.asker import Asker, Voice
     from pinfold._os.supervisor.gateway import Gateway
     from pinfold._os.supervisor.limits.enforcement import Limits
 
@@ -99,6 +101,8 @@ class _Supervisor:
         self._child = 0  # Until it is reaped.
         self._is_stopped = False
         self._is_backed = False
+        self._voice: Voice | None = None
+        self._application_voice: ApplicationVoice | None = None
 
     def run(self, recipe: last_steps.Recipe) -> None:
         job, loop = self._job, self._loop
@@ -175,6 +179,14 @@ class _Supervisor:
             from pinfold._os.control import CHANNEL
 
             recipe.redirections[CHANNEL] = os.dup(CHANNEL)
+        if job.asks and self._application:
+            from pinfold._os.supervisor.asking.application import ApplicationVoice
+
+            self._voice = self._application_voice = ApplicationVoice(self._application, self._loop)
+        elif job.asks and self._launcher:
+            from pinfold._os.supervisor.asking.terminal import TerminalVoice
+
+            self._voice = TerminalVoice(policy.sources[0], self._launcher.orders, self._umask)
         if limits_of(policy) and capabilities_of(policy).confines:
             from pinfold._os.supervisor.limits.enforcement import Limits
 
@@ -185,19 +197,33 @@ class _Supervisor:
 
     def _start_parts(self, started: starting.Started) -> None:
         job, loop, tree = self._job, self._loop, started.tree
+        asker = self._make_asker(started)
         if started.plan:
             from pinfold._os.supervisor.dispatch import Dispatcher
 
-            Dispatcher(started.listener, job, started.rules, started.plan, loop, tree, self.limits, self._records)
+            Dispatcher(
+                started.listener, job, started.rules, started.plan, loop, tree, self.limits, self._records, asker
+            )
             loop.watch(started.channel.fileno(), lambda events: self._read_channel(started))
         if self._application:
             from pinfold._os.supervisor.application import Orders
 
-            self._records.on_kernel_denial = Orders(
-                self._application, job.run_directory, loop, tree, self.limits
-            ).report
+            orders = Orders(self._application, job.run_directory, loop, tree, self.limits)
+            self._records.on_kernel_denial = orders.report
+            if self._application_voice:
+                self._application_voice.obey = orders.obey
         if self.limits:
             self.limits.start(tree, started.plan)
+
+    def _make_asker(self, started: starting.Started) -> "Asker | None":
+        if not (self._voice and started.plan):
+            return None
+        from pinfold._os.supervisor.asking.asker import Asker
+
+        asker = Asker(self._job, started.session, started.plan, self._loop, started.tree, self._voice)
+        if started.tree.gateway:
+            started.tree.gateway.asker = asker
+        return asker
 
     def _await_launcher(self) -> None:
         """No program starts before the launcher could clean up after us."""

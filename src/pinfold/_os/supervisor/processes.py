@@ -51,7 +51,8 @@ class Processes:
         if not program.exists and not program.descriptor:
             raise fail(errno.ENOENT)  # A search along PATH goes on.
         # What runs from a descriptor exists, although it may have no name.
-        self._judge.admit(call, Execute(program.path), (lambda fact: FILE) if program.descriptor else about_files)
+        fetch = (lambda fact: FILE) if program.descriptor else about_files
+        self._judge.admit(call, Execute(program.path), fetch, spelling=program.text)
         # Without any grant the answer cannot depend on the path, so rewriting it gains nothing.
         if not self._runs_programs:
             raise fail(errno.EACCES)

@@ -64,7 +64,7 @@ class Records:
             if len(self._seen) < _MAX_REMEMBERED:
                 self._seen.add(access)
         self._read_reports()  # What the Python layer said of this same access comes first.
-        self._publish(Event(action, target, _program_of(thread), denial, detail, "kernel", given))
+        self._publish(Event(action, target, program_of(thread), denial, detail, "kernel", given))
 
     def close(self, outcome: "Outcome", saw_every_open: bool) -> bool:
         """Whether all was written."""
@@ -134,7 +134,7 @@ def _is_script_of(thread: int, given: str) -> bool:
     return kind == "script" and (given == script or given.endswith("/" + script))
 
 
-def _program_of(thread: int) -> str:
+def program_of(thread: int) -> str:
     try:
         return os.path.basename(os.readlink(f"/proc/{thread}/exe"))
     except OSError:

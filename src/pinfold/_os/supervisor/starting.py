@@ -32,11 +32,18 @@ _DIED = "the sandbox's first process died"
 
 class Started:
     def __init__(
-        self, child: int, channel: _socket.socket, rules: Rules, tree: ConfinedTree, plan: "Plan | None", listener: int
+        self,
+        child: int,
+        channel: _socket.socket,
+        session: Session,
+        tree: ConfinedTree,
+        plan: "Plan | None",
+        listener: int,
     ) -> None:
         self.child = child  # Ours: the program itself, process 1 of its namespaces, or bubblewrap.
         self.channel = channel
-        self.rules = rules
+        self.session = session
+        self.rules = session.rules
         self.tree = tree
         self.plan = plan  # None without a kernel provider. There is then no listener either.
         self.listener = listener
@@ -55,10 +62,11 @@ def start(
     host = None
     for provider in providers.candidates(policy.provider, learning=policy.learning):
         host = host or provider.probe(policy, files, job)
-        plan = host and provider.plan(policy, files, host, is_recorded=is_recorded, is_served=is_served)
+        plan = host and provider.plan(policy, files, host, is_recorded=is_recorded, is_served=is_served, asks=job.asks)
         session = Session(
             job.run_directory, Rules(policy, files, plan.shown if plan else ["/"]), provider.capabilities, is_recorded
         )
+        session.asks = job.asks
         try:
             if plan:
                 return _start_confined(provider, recipe, plan, session, await_launcher)
@@ -85,7 +93,7 @@ def _start_plainly(
         far_end.close()
     if message := channel.recv(4096):  # The exec closes it.
         raise SandBoxError(os.fsdecode(message[1:]))
-    return Started(child, channel, session.rules, ConfinedTree(child, os.getpid()), None, -1)
+    return Started(child, channel, session, ConfinedTree(child, os.getpid()), None, -1)
 
 
 def _start_confined(
@@ -122,7 +130,7 @@ def _start_confined(
     if not pid:
         raise SandBoxError(_DIED)
     tree = ConfinedTree(pid, os.getpid() if pid == child else provider.parent_of_program(child))
-    return Started(child, channel, session.rules, tree, plan, listener)
+    return Started(child, channel, session, tree, plan, listener)
 
 
 def _receive_listener(channel: _socket.socket, child: int) -> int:

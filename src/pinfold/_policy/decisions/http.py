@@ -100,7 +100,7 @@ class HttpRules:
 
 
 def suggest(method: str, url: str) -> str:
-    return f"http={rule_field([method], url)}" if method in METHODS else ""
+    return f"http={rule_field([method], url)}" if method in METHODS and method != "*" else ""
 
 
 def rule_field(methods: "Iterable[str]", url: str) -> str:

@@ -52,10 +52,30 @@ def judge(spelling: str) -> bool:
         if name != "os.fork" or not (policy.deny_call(_THREAD) or policy.deny_call(_UNPICKLE)):
             return True
     names = chain(name)
-    if denial := deny(policy, names):
+    if (denial := deny(policy, names)) and (denial := after_asking(names, denial)):
         raise RuleApiPermissionError(denials.record(denial))
     learn(policy, names)
     return False
+
+
+def after_asking(names: list[str], denial: Denial | None) -> Denial | None:
+    """In a run that asks, about each function that the refusal names. Returns the refusal that is left."""
+    if not session().asks or any(_is_denied(session().policy, name) for name in names):
+        return denial
+    from pinfold._policy.decisions.questions import Call
+    from pinfold._python import asking
+
+    asked: list[str] = []
+    while denial and (name := denial.suggestion.partition("ALLOW:")[2].partition(",")[0]) not in asked:
+        asked.append(name)
+        if refusal := asking.reconsider(session(), Call(name), denial):
+            return refusal
+        denial = deny(session().policy, names)
+    return denial
+
+
+def _is_denied(policy: "Policy", name: str) -> bool:
+    return bool((denial := policy.deny_call(name)) and denial.rule)
 
 
 def deny(policy: "Policy", names: list[str]) -> Denial | None:

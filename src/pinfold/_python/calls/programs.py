@@ -6,6 +6,7 @@ Each function here stands in for the C function of the same name, which it gets 
 import os
 import sys
 
+from pinfold._denial import with_remark
 from pinfold._errors import Denial, RuleApiPermissionError, RuleFileNotFoundError, either
 from pinfold._os import python_command
 from pinfold._policy.decisions import Deny
@@ -80,7 +81,12 @@ def judge(function: str, candidates: "Sequence[Any]", argv: "Any") -> str:
     found = [path for path in paths if os.access(path, os.X_OK) and os.path.isfile(path)]
     if session.kernel:  # The search goes on past a program that the kernel refuses.
         found.sort(key=lambda path: _denial_of(path) is not None)
-    refusal = guard.deny(policy, names)
+    refusal, remark = guard.deny(policy, names), ""
+    if session.asks and found and not (refusal and refusal.rule):
+        refusal, remark = _after_asking(found[0], candidates, names)
+        policy = session.policy
+    elif session.asks and paths and not all(map(session.rules.shows, paths)):
+        remark = _remark_on_hidden_program()
     name = (
         os.path.basename(str(candidates[0]) if isinstance(candidates[0], int) else text_of(candidates[0]))
         if paths
@@ -89,10 +95,12 @@ def judge(function: str, candidates: "Sequence[Any]", argv: "Any") -> str:
     if refusal and (refusal.rule or not paths):
         raise RuleApiPermissionError(denials.record(refusal))
     if name in _SHELLS and (refusal or (found and _denial_of(found[0]))):
-        raise RuleApiPermissionError(denials.record(_for_shell(name, argv, names[-1], refusal), [*found, ""][0]))
+        for_shell = with_remark(_for_shell(name, argv, names[-1], refusal), remark)
+        raise RuleApiPermissionError(denials.record(for_shell, [*found, ""][0]))
     if found:
         if denial := _denial_of(found[0]) or refusal:
-            raise _error(_through(denial, names[-1], _portable_name(found[0], name)), found[0], names)
+            denial = _through(denial, names[-1], _portable_name(found[0], name))
+            raise _error(with_remark(denial, remark), found[0], names)
         guard.learn(policy, names)
         if policy.learning:
             denials.learn("exec", found[0])
@@ -103,8 +111,25 @@ def judge(function: str, candidates: "Sequence[Any]", argv: "Any") -> str:
         denial = _denial_of(f"/usr/bin/{name}" if len(paths) > 1 else paths[0]) or refusal
         if denial:
             denial = _through(denial.with_target(name if len(paths) > 1 else paths[0]), names[-1], "")
-            raise _error(denial, "", names, either(RuleApiPermissionError, RuleFileNotFoundError))
+            raise _error(with_remark(denial, remark), "", names, either(RuleApiPermissionError, RuleFileNotFoundError))
     return ""
+
+
+def _after_asking(program: str, candidates: "Sequence[Any]", names: list[str]) -> tuple[Denial | None, str]:
+    """What is left of the call's refusal, and a remark for that of the program. A rule for it covers the call too."""
+    from pinfold._python import asking
+
+    session = guard.session()
+    spelling = "" if isinstance(candidates[0], int) else os.path.basename(text_of(candidates[0]))
+    remark = asking.request(session, Execute(program), spelling) if _denial_of(program) else None
+    refusal = guard.deny(session.policy, names)
+    return (guard.after_asking(names, refusal), "") if remark is None else (refusal, remark)
+
+
+def _remark_on_hidden_program() -> str:
+    from pinfold._policy.decisions.questions import NOT_ASKED, not_during_a_run, outside_the_mounts
+
+    return NOT_ASKED + not_during_a_run(outside_the_mounts(guard.session().policy.provider))
 
 
 def _error(denial: Denial, path: str, names: list[str], kind: "Any" = RuleApiPermissionError) -> OSError:

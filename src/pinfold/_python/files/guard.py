@@ -96,7 +96,7 @@ class FileGuard:
         from pinfold._python.files import refusals
 
         given = next((name.given for name in names if name.path == denial.target), denial.target)
-        refusals.refuse(self.session, answer, given)
+        refusals.refuse(self.session, operation, answer, given)
         return False
 
     def learn(self, action: str, name: Named, detail: str = "") -> bool:
@@ -222,6 +222,10 @@ class FileGuard:
     def on_database(self, arguments: "Arguments") -> None:
         given, writes = _database_file(text_of(arguments[0]))
         name = Named(given)
+        if writes and name.path and self.session.asks:  # One question, and not one for reading and one for writing.
+            from pinfold._python import asking
+
+            asking.request(self.session, operations.Open(name.path, creates=True))
         if exists(name.path) and self.require(operations.Open(name.path), name):
             self.learn("read", name)
         if writes and name.path:

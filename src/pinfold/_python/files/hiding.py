@@ -46,13 +46,13 @@ class ScandirIterator:
 
 def patch(module: "ModuleType", guard: "FileGuard") -> None:
     """`stat` and `lstat` have traps of their own."""
-    rules = guard.session.files
+    session = guard.session
 
     def hidden(path: object, dir_fd: object, follows: object) -> "Named | None":
         if isinstance(path, int) or (type(path) is str and callers.is_installed(path + "/")):
             return None
         name = Named(path, dir_fd, follows=bool(follows))
-        return name if name.path and rules.is_hidden(name.path) else None
+        return name if name.path and session.files.is_hidden(name.path) else None
 
     def check(
         path: object = "", *_: object, dir_fd: object = None, follow_symlinks: object = True, **__: object
@@ -71,7 +71,7 @@ def patch(module: "ModuleType", guard: "FileGuard") -> None:
         """Tells the hidden names of the directory that these arguments name. None if it can hold none."""
         given = args[0] if args else path
         prefix = locate("." if given is None else given).rstrip("/") + "/"
-        return None if callers.is_installed(prefix) else lambda name: rules.is_hidden(prefix + text_of(name))
+        return None if callers.is_installed(prefix) else lambda name: session.files.is_hidden(prefix + text_of(name))
 
     def listdir(original: "Function", *args: object, **kwargs: object) -> "Any":
         names, hides = original(*args, **kwargs), name_test(*args, **kwargs)

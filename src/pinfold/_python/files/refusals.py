@@ -8,6 +8,7 @@ import errno
 import os
 import sys
 
+from pinfold._denial import with_remark
 from pinfold._errors import Denial, RuleFileNotFoundError, RulePermissionError, either
 from pinfold._facts.local_modules import is_bytecode_cache
 from pinfold._policy.decisions import Deny
@@ -21,6 +22,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from types import FrameType
 
+    from pinfold._policy.decisions import Operation
     from pinfold._session import Session
 
 # Each function that makes the directories on the way to another, and the argument that names that one.
@@ -31,14 +33,18 @@ _SKIPPING_ERRORS = ("glob", "iglob", "rglob", "walk", "_walk", "fwalk", "select_
 _PASSING_ON = ("configparser", "glob", "os", "pathlib")
 
 
-def refuse(session: "Session", answer: Deny, given: object) -> None:
+def refuse(session: "Session", operation: "Operation", answer: Deny, given: object) -> None:
     """Returns only to leave the decision to the kernel."""
     frame, path = callers.caller(), answer.denial.target
     if session.kernel and not answer.is_hidden and frame and _may_be_elsewhere(frame, given):
         return
-    if not (answer.fails_anyway or is_housekeeping(frame, path)):
+    is_reported = not (answer.fails_anyway or is_housekeeping(frame, path))
+    remark = _after_asking(session, operation, answer, frame, is_reported) if session.asks else ""
+    if remark is None:
+        return
+    if is_reported:
         if answer.denial.suggestion or not answer.denial.rule:
-            answer.denial = _for_whole_call(session, answer.denial, frame)
+            answer.denial = with_remark(_for_whole_call(session, answer.denial, frame), remark)
         denial = denials.record(_as_spelled(answer.denial, given), path)
         if answer.errno == errno.EACCES and denial.action == "read":
             # Libraries also search the system and the home directory for what they can do without.
@@ -46,6 +52,25 @@ def refuse(session: "Session", answer: Deny, given: object) -> None:
             if skipping := _skipping_module(frame, for_anyone=is_users):
                 denials.warn(f"{skipping} goes on without it", denial)
     raise exception_for(answer, given)
+
+
+def _after_asking(
+    session: "Session", operation: "Operation", answer: Deny, frame: "FrameType | None", is_reported: bool
+) -> str | None:
+    """None if it is allowed by now. Otherwise a remark for the refusal, which may be empty."""
+    from pinfold._python import asking
+
+    if answer.is_hidden or answer.fails_anyway:
+        return ""
+    if is_reported and answer.denial.suggestion and not _is_for_traceback(frame):
+        return asking.request(session, operation)
+    return None if session.catch_up() and not isinstance(decide(session.rules, operation), Deny) else ""
+
+
+def _is_for_traceback(frame: "FrameType | None") -> bool:
+    while frame and callers.module_of(frame) == "tokenize":
+        frame = frame.f_back
+    return frame is not None and callers.module_of(frame) == "linecache"
 
 
 def _for_whole_call(session: "Session", denial: Denial, frame: "FrameType | None") -> Denial:

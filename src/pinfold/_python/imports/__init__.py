@@ -69,6 +69,9 @@ def _wrap_search(original: "Function", session: "Session") -> "Function":
 
             # `importlib.util.find_spec` only asks, and its caller expects no exception.
             is_import = sys._getframe(1).f_code.co_name == "_find_and_load_unlocked"
+            if is_import and session.asks and refusals.ask_for_source(session, name, source, spec is not None):
+                spec = original(name, path, target)
+                source = _own_source(name, path, spec)
             if (error := refusals.for_unreadable(session, name, source, is_found=spec is not None)) and is_import:
                 raise error
         return spec

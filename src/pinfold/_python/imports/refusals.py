@@ -16,6 +16,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Sequence
 
+    from pinfold._policy.decisions import Operation
     from pinfold._session import Session
 
 _installed: set[str] = set()
@@ -31,6 +32,12 @@ def for_import(session: "Session", module: str, names: "Sequence[object]") -> Ru
         top = module.partition(".")[0]
         return RuleModuleNotFoundError(Denial("import", top, f"it is not installed (No module named {top!r})"))
     reason = denial.reason
+    if session.asks:
+        from pinfold._policy.decisions.questions import Import
+
+        if (remark := _ask(session, Import(module))) is None:
+            return None
+        reason += remark
     if not _exists(module.partition(".")[0]):
         reason += "; it is not installed, so the rule helps only if it is one of the program's own modules"
     certain = [module]
@@ -47,8 +54,7 @@ def for_import(session: "Session", module: str, names: "Sequence[object]") -> Ru
 
 def for_unreadable(session: "Session", module: str, source: str, is_found: bool) -> RuleModuleNotFoundError | None:
     """For one of the program's own modules, if the policy keeps its source or its directory from being read."""
-    directory = os.path.dirname(source.removesuffix("__init__.py").rstrip("/"))
-    answer = decide(session.rules, Open(locate(source if is_found else directory or ".")))
+    answer = decide(session.rules, _reading_of(source, is_found))
     if not isinstance(answer, Deny) or answer.is_hidden or answer.fails_anyway:
         return None
     rule = session.policy.import_rule(module)
@@ -58,6 +64,40 @@ def for_unreadable(session: "Session", module: str, source: str, is_found: bool)
         reason = "it is one of the program's own modules, and no python-import rule names it"
         suggestion = f"python-import={quote(module.partition('.')[0])}"
     return RuleModuleNotFoundError(denials.record(Denial("import", module, reason, suggestion)))
+
+
+def ask_for_source(session: "Session", module: str, source: str, is_found: bool) -> bool:
+    """For one of the program's own modules that a library imports. Returns whether to search for it again."""
+    from pinfold._policy.decisions.questions import Import
+
+    operation = _reading_of(source, is_found)
+    if not isinstance(decide(session.rules, operation), Deny):
+        return not is_found and _forget_listings()  # The rule may have come since its directory was searched.
+    if not session.policy.import_rule(module) and _ask(session, Import(module)) is not None:
+        return False
+    return _ask(session, operation) is None
+
+
+def _ask(session: "Session", operation: "Operation") -> str | None:
+    from pinfold._python import asking
+
+    remark = asking.request(session, operation)
+    if remark is None:
+        _forget_listings()
+    return remark
+
+
+def _forget_listings() -> bool:
+    """The import system has taken a directory that it could not list for an empty one."""
+    for finder in list(sys.path_importer_cache.values()):
+        if forget := getattr(finder, "invalidate_caches", None):
+            forget()
+    return True
+
+
+def _reading_of(source: str, is_found: bool) -> Open:
+    directory = os.path.dirname(source.removesuffix("__init__.py").rstrip("/"))
+    return Open(locate(source if is_found else directory or "."))
 
 
 def is_absent(session: "Session", module: str) -> bool:

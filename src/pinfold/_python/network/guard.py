@@ -68,7 +68,7 @@ class NetworkGuard:
     def on_lookup(self, arguments: "tuple[Any, ...]") -> None:
         if type(host := arguments[0]) is not str or host not in numeric_hosts:
             denial = self.lookups.deny(host_text(host))
-            self.lookups.refuse(denial and _with_service(denial, *arguments[1:4]))
+            self.lookups.refuse(denial and self._after_asking_for_name(denial, _with_service(denial, *arguments[1:4])))
 
     def on_reverse_lookup(self, arguments: "tuple[Any, ...]") -> None:
         self.lookups.refuse(self.lookups.deny_reverse(host_text(arguments[0])))
@@ -84,7 +84,7 @@ class NetworkGuard:
             if not (self.session.kernel and isinstance(self._decide(BindUnix(path)), Allow)):
                 self._require_unix_peer(path)
         elif (endpoint := self._endpoint(sock, address)) and endpoint not in self.reachable:
-            answer = self._decide(operations.Connect(*endpoint, sends=sends or endpoint[0] != "udp"))
+            answer = self._decide_or_ask(operations.Connect(*endpoint, sends=sends or endpoint[0] != "udp"))
             if isinstance(answer, Deny):
                 denial = answer.denial if answer.fails_anyway else denials.record(answer.denial, _target(endpoint))
                 raise RuleSocketConnectionRefusedError(denial)
@@ -174,11 +174,11 @@ class NetworkGuard:
         return protocol, "255.255.255.255" if host == "<broadcast>" else host, address[1].__index__()
 
     def _require_serving(self, operation: "Operation", target: str = "") -> None:
-        if isinstance(answer := self._decide(operation), Deny):
+        if isinstance(answer := self._decide_or_ask(operation), Deny):
             raise RulePermissionError(denials.record(answer.denial, target))
 
     def _require_unix_peer(self, path: str) -> None:
-        answer = self._decide(ConnectUnix(path))
+        answer = self._decide_or_ask(ConnectUnix(path))
         if isinstance(answer, Deny) and answer.fails_anyway:
             raise FileNotFoundError(answer.errno, os.strerror(answer.errno)) from None
         if isinstance(answer, Deny):
@@ -186,6 +186,28 @@ class NetworkGuard:
 
     def _decide(self, operation: "Operation") -> Allow | Deny:
         return self.session.rules.settle(operation, self._fetch)
+
+    def _decide_or_ask(self, operation: "Operation") -> Allow | Deny:
+        answer = self._decide(operation)
+        if self.session.asks and isinstance(answer, Deny) and not answer.fails_anyway:
+            from pinfold._python import asking
+
+            names = self.lookups.names_for(operation.address) if isinstance(operation, operations.Connect) else []
+            denial = asking.reconsider(self.session, operation, answer.denial, "".join(names[:1]))
+            return Deny(denial, answer.errno) if denial else Allow()
+        return answer
+
+    def _after_asking_for_name(self, denial: Denial, with_service: Denial) -> Denial | None:
+        if not self.session.asks:
+            return with_service
+        from pinfold._policy.decisions.questions import LookUpFor
+        from pinfold._python import asking
+
+        operation = LookUpFor(denial.target)
+        if with_service is not denial:
+            _, protocol, _, port, _ = with_service.suggestion.split("|")
+            operation = LookUpFor(denial.target, protocol, int(port))
+        return asking.reconsider(self.session, operation, with_service)
 
     def _fetch(self, fact: "Fact") -> object:
         if isinstance(fact, operations.NamesOf):

@@ -4,15 +4,17 @@ import array
 import os
 import select
 import socket
-import time
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from pinfold._errors import SandBoxProtocolError
 from pinfold._workers.host import deadlines
-from pinfold._workers.host.deadlines import Expired, check_deadline, deadline
+from pinfold._workers.host.deadlines import Expired, check_deadline, deadline, now
 from pinfold._workers.wire.decode import Late, decode
 from pinfold._workers.wire.framing import AnswerReader, Parts, Reader, join_if_small
+
+if TYPE_CHECKING:
+    from pinfold._workers.host.questions import Questions
 
 STALL_SECONDS = 5.0  # A message is written in one go, so one that stops halfway will not be finished.
 _LONGEST_POLL = 86400  # Seconds. `poll` takes no infinite or huge timeout.
@@ -41,8 +43,14 @@ def socket_pair() -> tuple[socket.socket, socket.socket]:
 
 
 class Channel:
-    def __init__(self, connection: socket.socket, pipes: Sequence[int] = ()) -> None:
-        """`pipes` carry stdout and stderr. While the channel waits, what they bring goes to `on_output`."""
+    def __init__(
+        self, connection: socket.socket, pipes: Sequence[int] = (), questions: "Questions | None" = None
+    ) -> None:
+        """`pipes` carry stdout and stderr. While the channel waits, what they bring goes to `on_output`.
+
+        It also attends to the `questions` of its sandbox, which stands still until they are answered.
+        """
+        self._questions = questions
         self.connection = connection
         self.on_output: Callable[[int, bytes], None] = lambda stream, data: None
         self._pipes = list(pipes)
@@ -53,6 +61,8 @@ class Channel:
         for pipe in pipes:
             os.set_blocking(pipe, False)
             self._poller.register(pipe, select.POLLIN)
+        if questions:
+            self._poller.register(questions, select.POLLIN)
         self._hang_up = select.poll()
         self._hang_up.register(connection, 0)
         self._reader = AnswerReader()
@@ -115,7 +125,7 @@ class Channel:
                 try:
                     self._wait(min(until, stalled))
                 except Expired:
-                    if time.monotonic() < stalled:
+                    if now() < stalled:
                         raise
                     raise SandBoxProtocolError("the sandbox stopped in the middle of a message") from None
                 continue
@@ -131,9 +141,11 @@ class Channel:
         try:
             while True:
                 check_deadline(until)
-                ready = self._poll(min(_LONGEST_POLL, until - time.monotonic()))
+                ready = self._poll(min(_LONGEST_POLL, until - now()))
                 if self.connection.fileno() in ready or wake in ready:
                     return self.connection.fileno() in ready
+                if self._questions and self._questions.fileno() in ready and not self._questions.attend():
+                    self._poller.unregister(self._questions)
         finally:
             if cancellation:
                 self._poller.unregister(cancellation)

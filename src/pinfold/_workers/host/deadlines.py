@@ -45,8 +45,30 @@ class Cancellation:
 cancellation: contextvars.ContextVar[Cancellation | None] = contextvars.ContextVar("cancellation", default=None)
 
 
+class _Clock(threading.local):
+    seconds_stopped = 0.0
+
+
+_clock = _Clock()
+
+
+def now() -> float:
+    """The time by which this thread's deadlines go. It stands still while the thread attends to a question."""
+    return time.monotonic() - _clock.seconds_stopped
+
+
+@contextlib.contextmanager
+def clock_stopped() -> Iterator[None]:
+    """Inside, the clock runs on. It is set back at the end."""
+    before = now()
+    try:
+        yield
+    finally:
+        _clock.seconds_stopped = time.monotonic() - before
+
+
 def deadline(seconds: float | None) -> float:
-    return math.inf if seconds is None else time.monotonic() + seconds
+    return math.inf if seconds is None else now() + seconds
 
 
 def is_cancelled() -> bool:
@@ -55,7 +77,7 @@ def is_cancelled() -> bool:
 
 
 def is_late(until: float) -> bool:
-    return time.monotonic() >= until or is_cancelled()
+    return now() >= until or is_cancelled()
 
 
 def check_deadline(until: float) -> None:

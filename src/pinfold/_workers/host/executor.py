@@ -14,7 +14,7 @@ import sys
 import threading
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any, ParamSpec, TypeVar
+from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
 
 from pinfold._errors import SandBoxCrashError, SandBoxError, SandBoxProtocolError
 from pinfold._os.launcher.template import Template
@@ -31,6 +31,9 @@ from pinfold._workers.host.worker_sandbox import FOR_RESULTS, ForkServerLost, Wo
 from pinfold._workers.wire import protocol
 from pinfold._workers.wire.arguments import PolicyLike, check_preload, check_timeout
 
+if TYPE_CHECKING:
+    from pinfold._workers.host.on_denial import OnDenial
+
 P = ParamSpec("P")
 T = TypeVar("T")
 
@@ -45,7 +48,8 @@ class Executor(concurrent.futures.Executor):
     """Runs each task in a fresh, confined process. Tasks may be lambdas and closures.
 
     `timeout` is in seconds, for each task. The modules in `preload` are imported once, before the processes fork.
-    Those of a `template` are imported once for all sandboxes.
+    Those of a `template` are imported once for all sandboxes. `on_denial(denial)` is asked before a refusal, and
+    grants `denial.suggestion` to this task and later ones with True.
     """
 
     __module__ = "pinfold"
@@ -58,9 +62,16 @@ class Executor(concurrent.futures.Executor):
         timeout: float | None = None,
         preload: Sequence[str] = (),
         template: Template | None = None,
+        on_denial: "OnDenial | None" = None,
     ) -> None:
         self._template = template
         self._policy = policy_for_new_sandbox(policy, "an Executor")
+        self._decide = None
+        if on_denial is not None:
+            from pinfold._workers.host.interpreter.calls import OwnLoop
+            from pinfold._workers.host.on_denial import decider
+
+            self._decide = decider(on_denial, self._policy, OwnLoop())
         self._seconds = time_limit(self._policy, check_timeout(timeout))
         self._preload = (*check_preload(preload), *FOR_RESULTS)
         self._shipper = Shipper(self._policy, by_value=True, preloaded=self._preload)
@@ -122,7 +133,9 @@ class Executor(concurrent.futures.Executor):
             sandbox.close()
 
     def _new_sandbox(self) -> WorkerSandbox:
-        sandbox = WorkerSandbox(self._policy, _SERVICE, preload=self._preload, template=self._template)
+        sandbox = WorkerSandbox(
+            self._policy, _SERVICE, preload=self._preload, template=self._template, decide=self._decide
+        )
         self._sandboxes.add(sandbox)
         if self._is_aborted:
             sandbox.close()
@@ -158,6 +171,8 @@ class Executor(concurrent.futures.Executor):
 
     def _complete(self, worker: Worker, pickled: list[bytes]) -> Message:
         """A task has ended when its process has, as a script has. Its threads and exit handlers are part of it."""
+        if questions := worker.sandbox.questions:
+            questions.renew()
         until = deadline(self._seconds)
         message = worker.ask(protocol.RunTask(logs.levels()), pickled, seconds=self._seconds)
         try:

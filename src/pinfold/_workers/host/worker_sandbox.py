@@ -13,7 +13,7 @@ import sys
 import threading
 import weakref
 from collections.abc import Mapping, Sequence
-from typing import BinaryIO, NamedTuple
+from typing import TYPE_CHECKING, BinaryIO, NamedTuple
 
 from pinfold._errors import Denial, SandBoxCrashError, SandBoxError, SandBoxProtocolError, SandBoxTimeoutError
 from pinfold._os.launcher.handle import Sandbox
@@ -25,6 +25,11 @@ from pinfold._workers.host.limits import limit_error, start_error
 from pinfold._workers.wire.error_rebuilding import rebuild
 from pinfold._workers.wire.framing import frame_request
 from pinfold._workers.wire.protocol import COMMAND, REPLY, Answer, Command, Setup
+
+if TYPE_CHECKING:
+    from socket import socket
+
+    from pinfold._workers.host.questions import Decide, Questions
 
 START_SECONDS = 60.0  # For starting, and for the imports before a first call.
 CALLS = "pinfold._workers.guest.calls"  # The service that calls functions.
@@ -79,11 +84,13 @@ class WorkerSandbox:
         path: Sequence[str] | None = None,
         may_import: bool = True,
         template: Template | None = None,
+        decide: "Decide | None" = None,
     ) -> None:
         """Returns while the sandbox starts.
 
         `service` names the module that the workers run. `host_environment` replaces `os.environ` as what `env=` rules
         choose from. `path` replaces the application's `sys.path`. Without `may_import`, nothing on it becomes readable.
+        `decide` is asked before the sandbox refuses something.
         """
         self.policy = policy
         self.preload = preload
@@ -97,7 +104,8 @@ class WorkerSandbox:
         # A sandbox that could not be forked from the template imports its modules for itself.
         modules = [*template.preload, *preload] if isinstance(template, Template) else list(preload)
         self._setup: Setup | None = Setup(service, path, modules)
-        with _open_null_device() as nowhere:  # The application's stdout may carry a protocol.
+        self.questions: Questions | None = None
+        with _open_null_device() as nowhere, self._asking(decide) as questions:
             self.box = Sandbox(
                 policy,
                 python_args=python_args,
@@ -107,13 +115,24 @@ class WorkerSandbox:
                 host_environment=host_environment,
                 learn_file=policy.learn_file if policy.learning else None,
                 template=template,
-                stdout=nowhere.fileno(),
+                questions=questions,
+                stdout=nowhere.fileno(),  # The application's own may carry a protocol.
                 stderr=None if os.get_inheritable(2) else nowhere.fileno(),
             )
-        self.server = ForkServer(Channel(self.box.channel))
+        self.server = ForkServer(Channel(self.box.channel, questions=self.questions))
         self._close = weakref.finalize(self, self.box.close)
         self._close.atexit = False  # Pools end their workers first.
         _sandboxes.add(self)
+
+    def _asking(self, decide: "Decide | None") -> "contextlib.AbstractContextManager[socket | None]":
+        """The supervisor's end of the socket for questions."""
+        if decide is None:
+            return contextlib.nullcontext()
+        from pinfold._workers.host.questions import Questions
+
+        ours, theirs = socket_pair()
+        self.questions = Questions(ours, decide)
+        return theirs
 
     @property
     def is_open(self) -> bool:
@@ -169,7 +188,7 @@ class WorkerSandbox:
                     raise start_error(self.policy, failure)
                 self.in_use.add(number)
             ours, pipes = pipes[::2], pipes[1::2]
-            return Process(server, number, Channel(connection, ours))
+            return Process(server, number, Channel(connection, ours, self.questions))
         except BaseException:
             connection.close()
             raise

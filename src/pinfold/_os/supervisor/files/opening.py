@@ -1,7 +1,7 @@
 """`open`: performed by the supervisor where the policy allows what Landlock could not be told.
 
 Landlock stands behind every open that is let continue. So this handler refuses nothing that Landlock would allow,
-except while learning. It adds the rights that the plan could not give to Landlock, and it records.
+except while learning or asking. It adds the rights that the plan could not give to Landlock, and it records.
 """
 
 import errno
@@ -27,6 +27,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable, Sequence
 
+    from pinfold._os.supervisor.asking.requests import Requests
     from pinfold._os.supervisor.judge import Judge
     from pinfold._os.supervisor.limits.enforcement import Limits
     from pinfold._os.supervisor.loop import Loop
@@ -57,6 +58,7 @@ class Opening:
         self._limits = limits
         self._program = program
         self._terminals = Terminals(judge)
+        self.requests: Requests | None = None  # In a run that asks.
         # By working directory, text and flags: allowed names without links. Opening one fails if a link has appeared.
         self._opened_before: dict[tuple[str, str, int] | None, str] = {}
         self._import_roots = {resolve(root or ".") for root in (*import_roots, *sys.path)}
@@ -82,6 +84,9 @@ class Opening:
         if not flags & WRITING_FLAGS and text.startswith(self._installed) and "/../" not in text:
             call.proceed()  # The bulk of all opens.
             return
+        if self.requests and text.startswith(self.requests.prefix):
+            self.requests.handle(call, text)
+            return
         is_plain = signed(directory) == AT_FDCWD and not (self._judge.is_recording or self._limits)
         asked = ("" if text[:1] == "/" else os.readlink(f"/proc/{call.thread}/cwd"), text, flags) if is_plain else None
         if asked in self._opened_before:
@@ -99,7 +104,10 @@ class Opening:
             return
         creates, exclusive = bool(flags & os.O_CREAT), bool(flags & os.O_EXCL)
         operation = Open(found.path, writes=bool(flags & WRITING_FLAGS), creates=creates, exclusive=exclusive)
-        answer = self._judge.rules.settle(operation, about_files)
+        if self.requests and not found.descriptor and not self._is_search_for_modules(found.path, flags):
+            answer = self._judge.settle(call, operation, about_files)
+        else:
+            answer = self._judge.rules.settle(operation, about_files)
         if isinstance(answer, Deny):
             self._refuse(call, found, answer, flags)
         elif self._grant(call, found, flags, mode) and asked:
@@ -147,6 +155,8 @@ class Opening:
             self._judge.record_denial(call, answer)
         if answer.is_hidden or _truncates_unseen(flags) or (self._plan.learning and not answer.fails_anyway):
             raise fail(answer.errno)
+        if self._plan.asks and self._plan.landlock_allows(found.path, _rights_for(flags)):
+            raise fail(answer.errno)  # One of the programs that a yes could allow.
         call.proceed()  # Landlock or the mount namespace refuses it, with the error that an untrapped call would get.
 
     def _is_search_for_modules(self, path: str, flags: int) -> bool:

@@ -70,7 +70,7 @@ class Destinations:
         endpoint = protocol, address.host, address.port
         if endpoint in self._always_allowed:
             return ALLOW
-        allowed = self._judge.admit(call, operations.Connect(*endpoint, sends=sends), self._fetcher(call))
+        allowed = self._judge.admit(call, operations.Connect(*endpoint, sends=sends), self.fetcher(call))
         if allowed.is_own:
             return allowed
         if isinstance(allowed, operations.ToGateway) and address.port in self._ports_taken_from_origins:
@@ -87,7 +87,7 @@ class Destinations:
         return allowed
 
     def admit_in(self, call: TrappedCall, operation: operations.Bind | operations.Listen) -> None:
-        allowed = self._judge.admit(call, operation, self._fetcher(call))
+        allowed = self._judge.admit(call, operation, self.fetcher(call))
         if isinstance(operation, operations.Listen) or operation.serves:
             target = f"{operation.protocol}|{operation.address}|{operation.port}"
             self._judge.record_success(call, "listen", target, "".join(allowed.names[:1]))
@@ -100,7 +100,7 @@ class Destinations:
         self._own = {key: listeners for key, listeners in self._own.items() if held & listeners.keys()}
         self._own.setdefault((protocol, address.port), {})[name] = (address.host, takes_ipv4)
 
-    def _fetcher(self, call: TrappedCall) -> "Callable[[Fact], object]":
+    def fetcher(self, call: TrappedCall) -> "Callable[[Fact], object]":
         def fetch(fact: "Fact") -> object:
             match fact:
                 case operations.NamesOf():

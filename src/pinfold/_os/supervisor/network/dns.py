@@ -8,6 +8,7 @@ import errno
 
 from pinfold._errors import Denial
 from pinfold._facts.name_files import hosts_file_addresses, search_domains
+from pinfold._os.supervisor.records import program_of
 from pinfold._policy.decisions import Deny
 from pinfold._policy.decisions.network_operations import LookUp
 
@@ -103,7 +104,7 @@ class NameServer:
 
         if query.name.endswith(".arpa") and query.family is None:
             send(query.reply(_NO_SUCH_NAME, []))  # Many programs try a reverse lookup, and do without.
-        elif refusal := self._refusal(query.name):
+        elif (refusal := self._refusal(query.name)) and (refusal := self._after_asking(call, query, refusal)):
             # The hosts file is open to the program anyway, unless the host has replaced it. No query leaves for this.
             if not (listed := hosts_file_addresses(query.name)):
                 self._report(call, query, refusal)
@@ -123,14 +124,25 @@ class NameServer:
         answer = self._judge.rules.settle(LookUp(name), lambda fact: False)
         return answer if isinstance(answer, Deny) else None
 
+    def _after_asking(self, call: "TrappedCall", query: Query, refusal: Deny) -> Deny | None:
+        asker = self._judge.asker
+        if not (asker and query.family and self._is_news(query)) or hosts_file_addresses(query.name):
+            return refusal
+        from pinfold._policy.decisions.questions import LookUpFor
+
+        return asker.refusal_after_asking(LookUpFor(query.name), program_of(call.thread))
+
     def _report(self, call: "TrappedCall", query: Query, refusal: Deny) -> None:
+        if self._is_news(query):
+            self._last_refused = query
+            self._judge.record_denial(call, refusal)
+
+    def _is_news(self, query: Query) -> bool:
         """Resolvers ask for IPv4 and IPv6, and try a name with each search domain. That is all one lookup."""
         last = self._last_refused
         bare = {query.name.removesuffix(f".{domain}") for domain in search_domains()} - {query.name}
         is_repeated = last and (last.name in bare or (last.name == query.name and last.family != query.family))
-        if not is_repeated and all(map(self._refusal, bare)):
-            self._last_refused = query
-            self._judge.record_denial(call, refusal)
+        return not is_repeated and all(map(self._refusal, bare))
 
 
 class _Conversation:

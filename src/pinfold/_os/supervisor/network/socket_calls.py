@@ -48,17 +48,17 @@ class SocketCalls:
         self._tree = tree
         self._limits = limits
         self._sockets = Sockets(plan, loop, tree)
-        self._destinations = Destinations(judge, loop, self._sockets, plan.host.name_servers)
+        self.destinations = Destinations(judge, loop, self._sockets, plan.host.name_servers)
         self._unix = Unix(judge, paths, self._sockets, limits)
-        self._name_server = NameServer(judge, loop, self._destinations.names)
+        self._name_server = NameServer(judge, loop, self.destinations.names)
         self._queries = DivertedQueries(loop, self._name_server)
-        self._stand_ins = StandIns(plan, loop, self._sockets, self._destinations, self._name_server)
+        self._stand_ins = StandIns(plan, loop, self._sockets, self.destinations, self._name_server)
         self._admitted_ports: dict[str, int] = {}  # By socket: the port that its bind was allowed.
         self._listening: set[str] = set()
         if plan.datagrams:
             from pinfold._os.supervisor.network.sending import Sending
 
-            self._sending = Sending(plan, loop, self._sockets, self._destinations, self._unix, self._queries)
+            self._sending = Sending(plan, loop, self._sockets, self.destinations, self._unix, self._queries)
 
     def handle(self, call: TrappedCall) -> None:
         try:
@@ -75,7 +75,7 @@ class SocketCalls:
             else:
                 call.proceed()  # It was trapped only to be imitated. On any other descriptor the filter allows it.
         except LookupNeeded as needed:
-            self._destinations.retry_after(needed, call, self.handle)
+            self.destinations.retry_after(needed, call, self.handle)
 
     def _create(self, call: TrappedCall) -> None:
         family, kind = signed(call.arguments[0]), call.arguments[1] & _TYPE_BITS
@@ -119,7 +119,7 @@ class SocketCalls:
             call.answer()
             return
         protocol, address = _protocol(sock), Address(raw, is_destination=False)
-        self._destinations.admit_in(call, Bind(protocol, address.host, address.port))
+        self.destinations.admit_in(call, Bind(protocol, address.host, address.port))
         syscall("bind", sock.fileno(), address.raw, len(address.raw))
         if protocol == "udp":
             self._add_own(call, sock)
@@ -136,7 +136,7 @@ class SocketCalls:
                 raise fail(errno.EOPNOTSUPP)
             address = Address.of(sock, "getsockname")
             if self._admitted_ports.get(name_of(sock)) != address.port:
-                self._destinations.admit_in(call, Listen(address.host, 0))
+                self.destinations.admit_in(call, Listen(address.host, 0))
         elif sock.family == _socket.AF_UNIX and isinstance(sock.getsockname(), bytes):
             raise fail(errno.EACCES)  # The kernel has given it an abstract name by itself.
         elif sock.family != _socket.AF_UNIX:
@@ -155,7 +155,7 @@ class SocketCalls:
 
     def _add_own(self, call: TrappedCall, sock: _socket.socket) -> None:
         takes_ipv4 = sock.family == _socket.AF_INET or not sock.getsockopt(_socket.IPPROTO_IPV6, _socket.IPV6_V6ONLY)
-        self._destinations.add_own(
+        self.destinations.add_own(
             self._sockets.follow(call, sock), _protocol(sock), Address.of(sock, "getsockname"), takes_ipv4
         )
 
@@ -173,7 +173,7 @@ class SocketCalls:
             self._connect_to(call, sock, raw)
 
         protocol = _protocol(sock)
-        allowed = self._destinations.admit_out(call, protocol, address, sends=protocol == "tcp")
+        allowed = self.destinations.admit_out(call, protocol, address, sends=protocol == "tcp")
         if isinstance(allowed, ToGateway):
             self._connect_to_gateway(call, sock, address, list(allowed.names))
         elif not isinstance(allowed, ToNameServer):

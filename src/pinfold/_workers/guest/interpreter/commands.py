@@ -5,9 +5,11 @@ import math
 import os
 import select
 import time
+from collections.abc import Callable
 from typing import Any
 
 from pinfold._python.callers import call_as_program
+from pinfold._session import current
 from pinfold._workers.wire.interpreter import Execute
 
 _CHUNK = 65536
@@ -18,7 +20,7 @@ def execute(request: Execute) -> tuple[int | None, bytes, bytes, bool]:
     import signal
     import subprocess
 
-    until = math.inf if request.seconds is None else time.monotonic() + request.seconds
+    time_left = _timer(request.seconds)
     process = call_as_program(
         subprocess.Popen,
         request.arguments,
@@ -32,9 +34,10 @@ def execute(request: Execute) -> tuple[int | None, bytes, bytes, bool]:
     )
     with process:
         try:
-            stdout, stderr = _communicate(process, request, until)
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                process.wait(None if until == math.inf else max(0, until - time.monotonic()))
+            stdout, stderr = _communicate(process, request, time_left)
+            while process.poll() is None and (seconds := time_left()) > 0:
+                with contextlib.suppress(subprocess.TimeoutExpired):
+                    process.wait(None if seconds == math.inf else seconds)
         finally:
             if (status := process.poll()) is None:
                 os.killpg(process.pid, signal.SIGKILL)
@@ -42,7 +45,20 @@ def execute(request: Execute) -> tuple[int | None, bytes, bytes, bool]:
     return status, bytes(stdout[:limit]), bytes(stderr[:limit]), max(len(stdout), len(stderr)) > limit
 
 
-def _communicate(process: Any, request: Execute, until: float) -> list[bytearray]:
+def _timer(seconds: float | None) -> Callable[[], float]:
+    """Tells how many of the seconds are left. Those in which the sandbox stood still for a question do not count."""
+    session = current()
+
+    def now() -> float:
+        return time.monotonic() - (session.seconds_asking() if session else 0)
+
+    if seconds is None:
+        return lambda: math.inf
+    until = now() + seconds
+    return lambda: until - now()
+
+
+def _communicate(process: Any, request: Execute, time_left: Callable[[], float]) -> list[bytearray]:
     """Unlike `Popen.communicate`, it keeps little more than the limit, and returns when the command itself ends."""
     outputs = {process.stdout.fileno(): bytearray(), process.stderr.fileno(): bytearray()}
     unsent, waiting = memoryview(request.stdin), {process.stdin.fileno(), *outputs}
@@ -50,7 +66,7 @@ def _communicate(process: Any, request: Execute, until: float) -> list[bytearray
     poller = select.poll()
     for descriptor in waiting:
         poller.register(descriptor, select.POLLIN if descriptor in outputs else select.POLLOUT)
-    while waiting and time.monotonic() < until:
+    while waiting and time_left() > 0:
         has_ended = process.poll() is not None
         for descriptor, _ in poller.poll(0 if has_ended else _SECONDS_BETWEEN_LOOKS * 1000):
             if descriptor in outputs:

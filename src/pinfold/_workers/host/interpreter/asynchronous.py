@@ -3,7 +3,7 @@
 import inspect
 import weakref
 from collections.abc import Callable, Coroutine, Generator, Mapping, Sequence
-from typing import Any, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from pinfold._os.launcher.template import Template
 from pinfold._policy import Policy
@@ -16,6 +16,9 @@ from pinfold._workers.host.interpreter.result import RunResult
 from pinfold._workers.host.interpreter.tools import Tools
 from pinfold._workers.host.interpreter.workspace.files import AsyncFiles, Path
 from pinfold._workers.wire.arguments import PolicyLike
+
+if TYPE_CHECKING:
+    from pinfold._workers.host.on_denial import OnDenial
 
 T = TypeVar("T")
 
@@ -35,6 +38,7 @@ class AsyncInterpreter:
         preload: Sequence[str] = (),
         template: Template | None = None,
         workspace: Path | None = None,
+        on_denial: "OnDenial | None" = None,
     ) -> None:
         self._wrap(
             Interpreter(
@@ -45,6 +49,7 @@ class AsyncInterpreter:
                 preload=preload,
                 template=template,
                 workspace=workspace,
+                on_denial=on_denial,
             )
         )
 

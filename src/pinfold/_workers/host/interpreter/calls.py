@@ -9,13 +9,12 @@ import contextlib
 import inspect
 import os
 import threading
-import time
 import weakref
 from collections.abc import Awaitable, Callable, Iterator
 from typing import Any
 
 from pinfold._errors import SandBoxError, SandBoxProtocolError
-from pinfold._workers.host.deadlines import Expired, check_deadline
+from pinfold._workers.host.deadlines import Expired, check_deadline, now
 from pinfold._workers.host.interpreter.tools import Toolbox, Tools
 from pinfold._workers.wire import protocol
 from pinfold._workers.wire.framing import Parts, frame_request
@@ -58,7 +57,7 @@ def _stop(loop: Any, owner: int) -> None:
         loop.call_soon_threadsafe(loop.call_later, _SECONDS_TO_CLEAN_UP, loop.stop)
 
 
-def wait_on(loop: Any, awaitable: Awaitable[object], until: float) -> object:
+def wait_on(loop: Any, awaitable: Awaitable[object], until: float, is_moot: Callable[[], bool] = bool) -> object:
     import asyncio
     import concurrent.futures
 
@@ -67,8 +66,10 @@ def wait_on(loop: Any, awaitable: Awaitable[object], until: float) -> object:
 
     future = asyncio.run_coroutine_threadsafe(wait(), loop)
     try:
-        while not concurrent.futures.wait([future], max(0, min(0.05, until - time.monotonic()))).done:
+        while not concurrent.futures.wait([future], max(0, min(0.05, until - now()))).done:
             check_deadline(until)
+            if is_moot():
+                raise Expired
         return future.result()
     finally:
         future.cancel()

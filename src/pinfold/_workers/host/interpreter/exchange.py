@@ -68,6 +68,8 @@ class Exchange:
 
     def _converse(self, request: Parts, until: float) -> RunResult:
         self._worker.sandbox.restart_cpu_count()
+        if questions := self._worker.sandbox.questions:
+            questions.renew()
         self._worker.channel.send(request, until)
         with contextlib.suppress(Expired):
             return read_result(self._serve_calls(until))

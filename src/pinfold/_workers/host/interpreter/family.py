@@ -9,6 +9,7 @@ import threading
 import warnings
 import weakref
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 from pinfold._errors import SandBoxError
 from pinfold._facts.file_grants import file_rules
@@ -20,6 +21,9 @@ from pinfold._workers.host.interpreter.workspace.directory import Workspace
 from pinfold._workers.host.shipping.outline import is_installed
 from pinfold._workers.host.worker import Worker
 from pinfold._workers.host.worker_sandbox import ForkServer, ForkServerLost, WorkerSandbox
+
+if TYPE_CHECKING:
+    from pinfold._workers.host.questions import Decide
 
 _SERVICE = "pinfold._workers.guest.interpreter.service"
 
@@ -37,6 +41,7 @@ class Family:
         self._branches: Workspace | None = None
         self._remove_branches: weakref.finalize[..., Family] | None = None
         self._is_closed = False
+        self.decide: Decide | None = None  # For `on_denial`.
         if workspace and any((os.path.realpath(entry) + "/").startswith(workspace.path + "/") for entry in sys.path):
             message = (
                 f"pinfold: the application imports from {workspace.path}, which the code can write as its workspace"
@@ -52,7 +57,12 @@ class Family:
                     return Worker(self._sandbox)
             path = [entry for entry in sys.path if _is_of_python(f"{entry}/")] if self._workspace else None
             self._sandbox = WorkerSandbox(
-                self._full_policy(), _SERVICE, preload=self._preload, template=self._template, path=path
+                self._full_policy(),
+                _SERVICE,
+                preload=self._preload,
+                template=self._template,
+                path=path,
+                decide=self.decide,
             )
             return Worker(self._sandbox)
 
@@ -102,6 +112,11 @@ class Family:
         if self._policy.rules_for("ignore"):
             return lambda path, _: self._file_rules.is_hidden(f"{workspace.path}/{path}")
         return copies.nothing_is_off_limits
+
+    def give_up_question(self) -> None:
+        """The sandbox stands still during one, so none of its workers could be ended."""
+        if self._sandbox and self._sandbox.questions and self._sandbox.is_ours:
+            self._sandbox.questions.give_up()
 
     def close(self) -> None:
         self._is_closed = True

@@ -11,7 +11,7 @@ import subprocess
 import warnings
 import weakref
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from pinfold._errors import Denial, SandBoxError, SandBoxProtocolError
 from pinfold._os.launcher.template import Template
@@ -31,6 +31,9 @@ from pinfold._workers.host.scopes import policy_for_new_sandbox
 from pinfold._workers.wire.arguments import PolicyLike, check_preload, check_timeout
 from pinfold._workers.wire.framing import frame_request
 from pinfold._workers.wire.interpreter import Execute, Load, Run, Save
+
+if TYPE_CHECKING:
+    from pinfold._workers.host.on_denial import OnDenial
 
 _SECONDS_TO_EXIT = 10.0  # At `close`, where there is no timeout.
 _SECONDS_TO_EXIT_AT_RESET = 1.0
@@ -57,7 +60,7 @@ class Interpreter:
     The code may call the functions in `tools` by name, and await those in `async_tools`; they run in the application,
     with data as arguments. `timeout` is the default for each run, in seconds. `workspace` is a directory for the code
     to work in. The modules in `preload` are imported once and survive a `reset`; those of a `template` are imported
-    once for all sandboxes.
+    once for all sandboxes. `on_denial(denial)` is asked before a refusal, and grants `denial.suggestion` with True.
     """
 
     __module__ = "pinfold"
@@ -72,6 +75,7 @@ class Interpreter:
         preload: Sequence[str] = (),
         template: Template | None = None,
         workspace: Path | None = None,
+        on_denial: "OnDenial | None" = None,
     ) -> None:
         self._policy = policy_for_new_sandbox(policy, "an Interpreter")
         self.tools, self.async_tools = dict(tools or {}), dict(async_tools or {})
@@ -81,9 +85,15 @@ class Interpreter:
             raise TypeError(f"template must be a pinfold.Template, not {type(template).__name__}")
         self._toolbox = Toolbox(self._policy, [*preload, *(template.preload if template else ())])
         self._toolbox.describe(self.tools, self.async_tools)
-        self._own_loop = OwnLoop()
+        own_loop = self._own_loop = OwnLoop()
+        decide = None
+        if on_denial is not None:
+            from pinfold._workers.host.on_denial import decider
+
+            decide = decider(on_denial, self._policy, lambda: callers_loop.get() or own_loop())
         directory = None if workspace is None else Workspace.at(workspace)
         self._session = Session(Family(self._policy, preload, template, directory), directory)
+        self._session.family.decide = decide
         self._branches: weakref.WeakSet[Interpreter] = weakref.WeakSet()  # One set for the whole family.
         self._is_branch = False
         self._remove_workspace: Callable[[], object] = bool
@@ -276,6 +286,8 @@ class Interpreter:
         """
         seconds = self._seconds(None) or _SECONDS_TO_EXIT
         try:
+            if not self._is_branch:
+                self._session.family.give_up_question()
             for branch in () if self._is_branch else list(self._branches):
                 branch.close()
             if not self._session.close(seconds):

@@ -54,7 +54,9 @@ class Session:
 
     def refuse_inside_a_tool(self) -> None:
         if self._turn is not None and self._turn in _turns.get():
-            raise SandBoxError("a tool cannot use the Interpreter that called it, and neither can on_output")
+            raise SandBoxError(
+                "a tool cannot use the Interpreter that called it, and neither can on_output or on_denial"
+            )
 
     @contextlib.contextmanager
     def turn(self) -> Iterator[None]:
@@ -156,7 +158,7 @@ class Session:
     def freeze(self) -> Snapshot:
         worker = self.ensure_state()
         ours, theirs = socket_pair()
-        channel = Channel(ours)
+        channel = Channel(ours, questions=worker.sandbox.questions)
         with theirs:
             if _ask(worker, Freeze(), theirs.fileno()) is True:
                 message = "pinfold: the code has used polars, which will not work after this snapshot or in this branch"

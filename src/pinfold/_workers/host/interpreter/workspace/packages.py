@@ -14,11 +14,10 @@ import shutil
 import subprocess
 import sys
 import tempfile
-import time
 from collections.abc import Sequence
 
 from pinfold._errors import SandBoxError, SandBoxTimeoutError, printable
-from pinfold._workers.host.deadlines import is_late
+from pinfold._workers.host.deadlines import is_late, now
 from pinfold._workers.host.interpreter.workspace import copies, directory
 from pinfold._workers.host.interpreter.workspace.directory import Budget, Workspace
 from pinfold._workers.wire.interpreter import PACKAGES
@@ -85,7 +84,7 @@ def _run(command: list[str], until: float) -> tuple[str, str]:
         try:
             while not is_late(until):
                 with contextlib.suppress(subprocess.TimeoutExpired):
-                    stdout, stderr = process.communicate(timeout=min(0.1, until - time.monotonic()))
+                    stdout, stderr = process.communicate(timeout=min(0.1, until - now()))
                     break
             else:
                 raise SandBoxTimeoutError("the installation took too long, and nothing was added")
