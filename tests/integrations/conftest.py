@@ -23,7 +23,7 @@ def needs():
 @pytest.fixture
 def offline(project, loopback_only):
     """Run a command with the libraries' reporting off, in a network namespace that has only loopback."""
-    assert not {"langchain_core", "pydantic_ai", "ray", "smolagents"} & sys.modules.keys()
+    assert not {"agents", "inspect_ai", "langchain_core", "pydantic_ai", "ray", "smolagents"} & sys.modules.keys()
 
     def run(command, *, env=None, **keywords):
         environment = NO_REPORTING | {"RAY_TMPDIR": ray_folder} | (env or {})

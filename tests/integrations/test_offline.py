@@ -8,6 +8,8 @@ import pytest
 pytestmark = [pytest.mark.kernel, pytest.mark.slow, pytest.mark.timeout(450)]
 
 SUITES = {
+    "inspect_ai_suite.py": ["inspect_ai"],
+    "openai_agents_suite.py": ["agents"],
     "pydantic_ai_suite.py": ["pydantic_ai"],
     "ray_suite.py": ["ray"],
     "service_suite.py": ["fastapi", "uvicorn", "openpyxl"],
