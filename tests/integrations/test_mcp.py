@@ -257,6 +257,103 @@ display({'image/jpeg': b'\\xff\\xd8\\xff'}, {'image/png': b'not a picture'}, raw
     talk(project, conversation, "mcp", "--workspace", "work")
 
 
+@pytest.mark.parametrize("mode", ["legacy", "auto"], ids=["by-a-request", "by-a-second-call"])
+def test_refusals_are_put_to_the_user(project, mode):
+    from mcp import types
+
+    yes = types.ElicitResult(action="accept", content={"allow": True})
+    odd_name = "odd\x1b[2J\u202e"
+    for name in ("yes", "declined", "unticked", "empty", "dismissed", "hidden.pem", "abandoned", odd_name):
+        project.write(name, f"text of {name}")
+    questions, replies, is_open = [], [], asyncio.Event()
+
+    async def user(context, form):
+        questions.append(form.message)
+        assert form.requested_schema["properties"]["allow"]["default"] is False
+        if not replies:
+            is_open.set()
+            await asyncio.Future()
+        return replies.pop(0)
+
+    async def conversation(python):
+        assert "the user is asked" in await python.description()
+        replies.extend([yes, yes])
+        code = "runs = globals().get('runs', 0) + 1\nprint('before')\nimport json\nruns, open('yes').read()"
+        assert await python.text(code) == "before\n\nValue:\n(1, 'text of yes')"
+        assert [question.splitlines()[1] for question in questions] == ["python-import=json", "expose-ro=./yes"]
+        assert questions[0].endswith("The sandboxed code wants to import 'json'.")
+        assert await python.text("open('yes').read()") == "Value:\ntext of yes"
+
+        refusals = {
+            "declined": types.ElicitResult(action="decline"),
+            "unticked": types.ElicitResult(action="accept", content={"allow": False}),
+            "empty": types.ElicitResult(action="accept"),
+            "dismissed": types.ElicitResult(action="cancel", content={"allow": True}),
+        }
+        for name, reply in refusals.items():
+            replies.append(reply)
+            assert "Refused by the sandbox" in await python.text(f"open({name!r}).read()", fails=True)
+        for name in ("declined", "hidden.pem"):
+            await python.text(f"open({name!r}).read()", fails=True)
+        assert len(questions) == 6
+        replies.append(yes)
+        assert await python.text("open('dismissed').read()") == "Value:\ntext of dismissed"
+
+        call = asyncio.create_task(python.run("open('abandoned').read()\nruns = 2"))
+        await asyncio.wait_for(is_open.wait(), 30)
+        call.cancel()
+        assert await asyncio.wait_for(python.text("runs"), 30) == "Value:\n1"
+
+        replies.append(refusals["declined"])
+        await python.text(f"open({odd_name!r})", fails=True)
+        assert all(line.isprintable() for question in questions for line in question.split("\n"))
+
+    arguments = "mcp", "--ask", "--policy", str(project.write("policy", "ignore=*.pem"))
+    talk(project, conversation, *arguments, mode=mode, elicitation_callback=user)
+
+
+def test_a_late_answer_grants_nothing_and_a_call_has_few_questions(project):
+    from mcp import types
+
+    yes = types.ElicitResult(action="accept", content={"allow": True})
+    for number in range(12):
+        project.write(f"{number}/file", "text")
+
+    async def user(context, form):
+        return yes
+
+    async def conversation(python):
+        def call(**options):
+            code = {"code": "open('0/file').read()"}
+            return python.client.session.call_tool("run_python", code, allow_input_required=True, **options)
+
+        asked = await call()
+        answers = dict.fromkeys(asked.input_requests, yes)
+        forged = await call(input_responses=answers, request_state="guessed")
+        assert await python.text("1") == "Value:\n1"
+        late = await call(input_responses=answers, request_state=asked.request_state)
+        assert forged.is_error and late.is_error and "The answer was ignored" in late.content[0].text
+        assert isinstance(await call(input_responses=answers), types.InputRequiredResult)
+
+        code = "for number in range(12): open(f'{number}/file').close()"
+        assert "cannot read '10/file'" in await python.text(code, fails=True)
+        await python.text(code)
+        project.write("last")
+        await python.client.session.call_tool("run_python", {"code": "open('last')"}, allow_input_required=True)
+
+    talk(project, conversation, "mcp", "--ask", elicitation_callback=user)
+
+
+def test_a_client_without_elicitation_gets_the_refusal(project):
+    project.write("key", "stand-in")
+
+    async def conversation(python):
+        assert "the user is asked" not in await python.description()
+        assert "expose-ro=./key" in await python.text("open('key')", fails=True)
+
+    talk(project, conversation, "mcp", "--ask")
+
+
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [

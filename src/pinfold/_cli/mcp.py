@@ -13,6 +13,7 @@ def main(arguments: list[str]) -> int:
     parser.add_argument("--policy", metavar="FILE", help=f"default: ./{DEFAULT_FILE}, else the built-in policy")
     parser.add_argument("--preload", metavar="MODULE", action="append", default=[], help="import it once, at the start")
     parser.add_argument("--workspace", metavar="DIRECTORY", help="where the code works and keeps its files")
+    parser.add_argument("--ask", action="store_true", help="put refusals to the user, if the client has elicitation")
     options, rules = parser.parse_known_args(arguments)
     for word in rules:
         if not word.startswith("--") or "=" not in word:
@@ -28,5 +29,5 @@ def main(arguments: list[str]) -> int:
         raise SandBoxError(str(error)) from error
     # The SDK reads stdin in a thread that an exception cannot stop. The sandbox dies with this process.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
-    asyncio.run(serve(policy, options.preload, options.workspace))
+    asyncio.run(serve(policy, options.preload, options.workspace, ask=options.ask))
     return 0

@@ -1,10 +1,10 @@
 """A LangChain tool that runs a model's Python in an `Interpreter`."""
 
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Any, Self
 
-from pinfold import AsyncInterpreter, Interpreter, Policy, RunResult, Template
+from pinfold import AsyncInterpreter, Denial, Interpreter, Policy, RunResult, Template
 from pinfold.integrations import _for_models
 from pinfold.integrations._extras import needs_extra
 
@@ -46,6 +46,7 @@ class PythonTool(BaseTool):
         preload: Sequence[str] = (),
         template: Template | None = None,
         workspace: str | os.PathLike[str] | None = None,
+        on_denial: Callable[[Denial], bool | Awaitable[bool | None] | None] | None = None,
         **fields: Any,
     ) -> None:
         if unknown := fields.keys() - type(self).model_fields.keys():  # pydantic would drop a misspelt `policy`.
@@ -59,6 +60,7 @@ class PythonTool(BaseTool):
             preload=preload,
             template=template,
             workspace=workspace,
+            on_denial=on_denial,
         )
         defaults = {
             "name": "run_python",

@@ -4,10 +4,10 @@ import contextlib
 import io
 import keyword
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Any
 
-from pinfold import Interpreter, Policy, RunResult, Template
+from pinfold import Denial, Interpreter, Policy, RunResult, Template
 from pinfold._workers.host.interpreter import result as wording
 from pinfold.integrations import _for_models
 from pinfold.integrations._extras import needs_extra
@@ -45,6 +45,7 @@ class PinfoldExecutor(PythonExecutor):
         preload: Sequence[str] = (),
         template: Template | None = None,
         workspace: str | os.PathLike[str] | None = None,
+        on_denial: Callable[[Denial], bool | Awaitable[bool | None] | None] | None = None,
     ) -> None:
         policy, seconds = _for_models.policy_and_timeout(policy, timeout)
         self._interpreter = Interpreter(
@@ -55,6 +56,7 @@ class PinfoldExecutor(PythonExecutor):
             preload=preload,
             template=template,
             workspace=workspace,
+            on_denial=on_denial,
         ).__enter__()
         self._agents_tools: set[str] = set()
         self._variables: dict[str, Any] = {}

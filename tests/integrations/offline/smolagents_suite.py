@@ -1,5 +1,6 @@
 """A real CodeAgent, with a scripted model."""
 
+import inspect
 import threading
 
 import pytest
@@ -106,6 +107,18 @@ open('total', 'w').write(str(total))
         with pytest.raises(ValueError, match="a tool named 'rate'"):
             executor.send_tools({"rate": price})
     assert executor.interpreter.files.read("total") == b"31"
+
+
+def test_the_application_decides_on_refusals():
+    executor = PinfoldExecutor(Policy.parse(""), on_denial=lambda denial: denial.suggestion == "python-import=json")
+    model = Scripted("import csv", "import json\nfinal_answer(json.dumps([1]))")
+    with CodeAgent([], model, executor=executor, verbosity_level=0) as agent:
+        assert agent.run("Answer.") == "[1]"
+    assert "python-import=csv" in model.last_seen(1)
+
+
+def test_the_executor_takes_every_option_of_an_interpreter():
+    assert set(inspect.signature(PinfoldExecutor).parameters) == set(inspect.signature(pinfold.Interpreter).parameters)
 
 
 def test_a_final_answer_tool_of_the_users_is_called():

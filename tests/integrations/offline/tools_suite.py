@@ -2,6 +2,7 @@
 
 import asyncio
 import dataclasses
+import inspect
 
 import pydantic_ai
 import pytest
@@ -111,6 +112,22 @@ open('total', 'w').write(str(int(open('amount').read()) * await rate('EUR') + fe
         assert python.interpreter.files.read("total") == b"11"
         python.interpreter.tools = {"fee": lambda: 7}
         assert run_langchain(python, {"code": "fee()"}, in_loop=in_loop)[0].content == "Value:\n7"
+
+
+@pytest.mark.parametrize("in_loop", [False, True])
+def test_the_application_decides_on_refusals(in_loop):
+    async def decide(denial):
+        return denial.suggestion == "python-import=json"
+
+    with PythonTool(Policy.parse(""), on_denial=decide) as python:
+        granted, refused = run_langchain(python, {"code": "import json"}, {"code": "import csv"}, in_loop=in_loop)
+    assert (granted.status, refused.status) == ("success", "error") and "python-import=csv" in refused.content
+
+
+def test_the_python_tool_takes_every_option_of_an_interpreter():
+    assert set(inspect.signature(PythonTool.__init__).parameters) > set(
+        inspect.signature(pinfold.Interpreter).parameters
+    )
 
 
 def test_a_misspelt_argument_does_not_select_another_policy():
