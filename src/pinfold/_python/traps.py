@@ -265,11 +265,14 @@ def _trap_sensitive_calls() -> None:
 
 
 def _check_call(name: str) -> None:
-    if name not in _allowed_calls:
-        from pinfold._python.calls import guard
+    if name in _allowed_calls:
+        return
+    if (frame := callers.caller()) and callers.kind(frame) is callers.PINFOLD:
+        return  # As the guard would decide. Each new worker makes such calls, and pays for every page that it touches.
+    from pinfold._python.calls import guard
 
-        if guard.judge(name):
-            _allowed_calls.add(name)
+    if guard.judge(name):
+        _allowed_calls.add(name)
 
 
 def _wrap_sensitive_calls(module: "ModuleType") -> None:

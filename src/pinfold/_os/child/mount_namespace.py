@@ -50,5 +50,6 @@ def mask_proc(root: str, files: "FileRules", run_directory: str) -> None:
     with os.scandir(root + "/proc") as entries:
         for entry in entries:
             path = "/proc/" + entry.name
-            if not (entry.name.isdecimal() or entry.is_symlink() or files.deny_read(path) is None):
+            is_granted = files.grant_for(path) and not files.deny_read(path)  # Wording each refusal would take time.
+            if not (entry.name.isdecimal() or entry.is_symlink() or is_granted):
                 namespaces.bind(masks + ("/directory" if entry.is_dir() else "/file"), entry.path)

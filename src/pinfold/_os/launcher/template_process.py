@@ -39,7 +39,7 @@ if TYPE_CHECKING:
 _FOR_SUPERVISORS = """filter linux.seccomp linux.notify linux.namespaces supervisor.dispatch supervisor.judge
     supervisor.files.opening supervisor.files.directory_ops supervisor.files.metadata supervisor.processes
     supervisor.limits.enforcement supervisor.network.socket_calls target providers.outer_filter""".split()
-_FILLING, _BYTES_OVERHEAD = 100_000, sys.getsizeof(b"")
+_FILLING, _BYTES_OVERHEAD = 60_000, sys.getsizeof(b"")
 _filling: list[object] = []
 
 
@@ -60,6 +60,8 @@ def serve(descriptor: int, application: int, guest: str, preload: list[str]) -> 
         requests.send(reason.encode(errors="replace")[: control.MAX_TEMPLATE_ANSWER])
         os._exit(1)
     sys.modules[guest].before_forks(whole_path)
+    # CPython's cache of attributes holds names from all over the heap. A fork would copy a page to evict one.
+    (getattr(sys, "_clear_internal_caches", None) or sys._clear_type_cache)()
     gc.collect()
     _fill_holes()
     gc.freeze()  # A collection in a fork would otherwise copy every page.

@@ -24,7 +24,7 @@ class Ending:
 
     def __init__(self, preload: Iterable[str]) -> None:
         self._has_libraries = _has_libraries(preload)
-        self._files = _open_files(gc.get_objects())  # The first such call also loads its guard, once for all workers.
+        self._files = _open_files(gc.get_objects())
         self._module_count = len(sys.modules)
 
     def finish(self) -> None:
