@@ -103,3 +103,25 @@ def test_pexpect_drives_a_shell_and_nothing_is_logged_or_learned_for_the_termina
     assert project.pinfold("run", "--audit-log", "log", "main.py").output == "0"
     records = map(json.loads, (project / "log").read_text().splitlines())
     assert [record for record in records if "/dev" in record.get("target", "")] == []
+
+
+@pytest.mark.kernel
+def test_a_terminal_counts_while_either_end_is_open(one_box):
+    """The host gets a terminal's number back only when both ends are closed."""
+    code = """
+        import os
+        held = []
+        try:
+            while len(held) < 100:
+                master, terminal = os.openpty()
+                os.close(master)
+                held.append(terminal)
+        except OSError as error:
+            print(len(held), error.strerror)
+        list(map(os.close, held))
+        print(len([os.openpty() for _ in range(60)]))
+    """
+    refusal, again = one_box.run(code).output.splitlines()
+    count, _, cause = refusal.partition(" ")
+    # Tests that run beside this one may free a few lower numbers meanwhile.
+    assert (64 <= int(count) < 90, cause, again) == (True, "No space left on device", "60")
