@@ -13,7 +13,7 @@ from pinfold._workers.host.deadlines import Expired, deadline
 from pinfold._workers.host.interpreter.calls import wait_on
 from pinfold._workers.host.questions import Decide
 
-OnDenial = Callable[[Denial], bool | Awaitable[bool] | None]
+OnDenial = Callable[[Denial], bool | Awaitable[bool | None] | None]
 
 
 def decider(on_denial: OnDenial | None, policy: Policy, find_loop: Callable[[], Any]) -> Decide | None:
