@@ -3,6 +3,8 @@ VENV ?= .venv
 TESTS ?=
 EXTRAS ?=
 FUZZ_SECONDS ?= 600
+# One more than the cores, because many tests wait for a timeout.
+JOBS ?= $(shell echo $$(($$(nproc) + 1)))
 
 BIN := $(abspath $(VENV))/bin
 INSTALLED := $(VENV)/.installed
@@ -33,10 +35,10 @@ demo:
 	@PYTHON="$(PYTHON)" sh examples/demo/run.sh
 
 test: setup
-	"$(BIN)/python" -m pytest --quiet --numprocesses auto --dist worksteal -m "not slow" $(TESTS)
+	"$(BIN)/python" -m pytest --quiet --numprocesses $(JOBS) --dist worksteal -m "not slow" $(TESTS)
 
 test-slow: setup-slow
-	"$(BIN)/python" -m pytest --quiet --numprocesses auto --dist worksteal -m slow $(TESTS)
+	"$(BIN)/python" -m pytest --quiet --numprocesses $(JOBS) --dist worksteal -m slow $(TESTS)
 
 test-lowest: setup
 	"$(BIN)/python" tests/lowest/run.py $(EXTRAS)
