@@ -53,7 +53,7 @@ def _call(
         return None
     if answer is not None and not isinstance(answer, bool):  # Such as the text "no", which is true.
         _warn(f"on_denial returned an object of type {type(answer).__name__} in place of True or False")
-    return answer is True
+    return None if answer is None else answer is True
 
 
 def _warn(text: str) -> None:
