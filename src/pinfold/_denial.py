@@ -75,6 +75,10 @@ def with_remark(denial: Denial, remark: str) -> Denial:
     return Denial(denial.action, denial.target, denial.reason + remark, denial.suggestion, denial.rule, denial.origin)
 
 
+def with_suggestion(denial: Denial, suggestion: str) -> Denial:
+    return Denial(denial.action, denial.target, denial.reason, suggestion, denial.rule, denial.origin)
+
+
 class SandBoxError(RuntimeError):
     """The base of every exception that Pinfold raises."""
 

@@ -107,11 +107,6 @@ def test_a_link_in_a_broad_folder_is_not_granted(capsys):
     assert "made links in /tmp, which is too wide to grant" in capsys.readouterr().err
 
 
-def test_a_pseudo_terminal_does_not_open_the_users_terminals(capsys):
-    assert learned(kernel("write", "/dev/ptmx")) == ["expose-rw=/dev/ptmx"]
-    assert "opened a pseudo-terminal in /dev/pts" in capsys.readouterr().err
-
-
 def test_a_high_udp_port_stays_a_number_unless_the_run_serves_udp():
     assert learned(kernel("connect", "udp|127.0.0.1|40000")) == ["net=ALLOW|udp|127.0.0.1|40000|OUT"]
 

@@ -7,14 +7,15 @@ from typing import TYPE_CHECKING
 from urllib.parse import urlsplit
 
 from pinfold._cli.output import argument_parser, carry_out, print_json, rule_fields, warn
+from pinfold._denial import with_suggestion
 from pinfold._errors import Denial, printable
-from pinfold._facts import answers, name_files, programs
+from pinfold._facts import answers, between_runs, programs
 from pinfold._facts.file_grants import file_rules
 from pinfold._facts.links import resolve
 from pinfold._policy import DEFAULT_FILE, Policy, Rule, addresses, quote, select_policy
 from pinfold._policy.addresses import normal_name
 from pinfold._policy.capabilities import capabilities_of
-from pinfold._policy.decisions import Deny, Fact, Rules, url_paths
+from pinfold._policy.decisions import Deny, Rules, url_paths
 from pinfold._policy.decisions import file_operations as files
 from pinfold._policy.decisions import network_operations as network
 from pinfold._policy.decisions.files import Grant
@@ -155,26 +156,10 @@ def _locate(spelling: str, follows: bool) -> str:
     return resolve(path) if follows or name in ("", ".", "..") else f"{resolve(directory or '.').rstrip('/')}/{name}"
 
 
-def _fetch(fact: Fact, names: list[str]) -> object:
-    """The facts as they are before a run: it has no sockets yet, and `names` stand for whichever address is asked."""
-    match fact:
-        case network.NamesOf():
-            return names, []
-        case network.FormerNamesOf() | network.OwnListeners():
-            return []
-        case network.NameServers():
-            return name_files.name_servers()
-        case network.InHostsFile():
-            return name_files.is_in_hosts_file(fact.name)
-        case files.IsOwnSocket():
-            return False
-    return answers.about_files(fact)
-
-
 def _file(policy: Policy, operation: "Callable[[str], Operation]", spellings: dict[str, str]) -> Verdict | None:
     """`spellings` has each resolved path as it was typed. The last is the one that is made, if any is."""
     rules, path = Rules(policy, file_rules(policy)), [*spellings][-1]
-    answer = rules.settle(operation(path), lambda fact: _fetch(fact, []))
+    answer = rules.settle(operation(path), between_runs.fetch)
     if isinstance(answer, Deny):
         return answer.denial.with_target(spellings.get(answer.denial.target, answer.denial.target))
     return _granted(rules.files.grant_for(path))
@@ -196,7 +181,7 @@ def _program(policy: Policy, target: str) -> Verdict | None:
     if isinstance(answer := rules.settle(files.Execute(path), answers.about_files), Deny):
         denial = answer.denial
         suggestion = denial.suggestion if "/" in target or denial.rule else f"exec={quote(target)}"
-        return Denial("exec", target, denial.reason, suggestion, denial.rule, denial.origin)
+        return with_suggestion(denial.with_target(target), suggestion)
     refusals = [policy.deny_call(name) for name in sorted(call_table.PROGRAM_STARTERS, reverse=True)]
     if policy.python_layer and all(refusals):
         return refusals[0]
@@ -211,10 +196,11 @@ def _network(policy: Policy, action: str, target: str, address: str | None) -> V
     if (address and number is None) or (name is None and addresses.parse_address(host) is None):
         raise _BadTarget(f"'{address or host}' is not a host")
     rules, names = Rules(policy, file_rules(policy)), [name] if name else []
-    if name and isinstance(answer := rules.settle(network.LookUp(name), lambda fact: _fetch(fact, names)), Deny):
+    fetch = partial(between_runs.fetch, names=names)
+    if name and isinstance(answer := rules.settle(network.LookUp(name), fetch), Deny):
         denial, direction = answer.denial, "OUT" if action == "connect" else "IN"
         suggestion = denial.suggestion and f"net=ALLOW|{protocol}|{name}|{port}|{direction}"
-        return Denial(denial.action, name, denial.reason, suggestion, denial.rule, denial.origin)
+        return with_suggestion(denial.with_target(name), suggestion)
     assumed = number is None
     if number is None:
         number = addresses.LOCALHOST[0][0] if name == "localhost" else _unremarkable_address(policy)
@@ -226,7 +212,7 @@ def _network(policy: Policy, action: str, target: str, address: str | None) -> V
         operation = network.Listen(numeric, port)
     else:
         operation = network.Bind(protocol, numeric, port)
-    answer = rules.settle(operation, lambda fact: _fetch(fact, names))
+    answer = rules.settle(operation, fetch)
     if isinstance(answer, Deny):
         return answer.denial.with_target(f"{host}:{port}") if assumed else answer.denial
     return answer.rule

@@ -7,11 +7,10 @@ import signal
 from collections.abc import Iterable
 
 from pinfold._os.linux import landlock, seccomp
-from pinfold._os.linux.raw import PR_SET_PDEATHSIG, address_of, drop_privileges, syscall, words
+from pinfold._os.linux.raw import PR_SET_DUMPABLE, PR_SET_PDEATHSIG, drop_privileges, syscall
 
 _MAX_MEMORY = 2 << 30
-_PR_SET_DUMPABLE, _PR_SET_NAME = 4, 15
-_SET_MODE_FILTER = 1
+_PR_SET_NAME = 15
 _FIONBIO = 0x5421
 _MSG_FASTOPEN = 0x20000000  # With it, a send could connect a socket to any address.
 # Enough to work on descriptors that it has, and to load a certificate. None of these makes a socket or a process.
@@ -40,13 +39,11 @@ def confine(readable: Iterable[str]) -> None:
         ruleset.allow(place, landlock.READ_FILE)
         os.close(place)
     ruleset.enforce()
-    syscall("prctl", _PR_SET_DUMPABLE, 0)
+    syscall("prctl", PR_SET_DUMPABLE, 0)
     refused = seccomp.refuse(errno.EPERM)
     verdicts: dict[str, seccomp.Verdict] = dict.fromkeys(_CALLS, seccomp.ALLOW)
     verdicts["ioctl"] = [(seccomp.ALLOW, [seccomp.equals(1, _FIONBIO)]), (refused, [])]
     verdicts["sendto"] = [(refused, [seccomp.has_any(3, _MSG_FASTOPEN)]), (seccomp.ALLOW, [])]
     for name, flags in (("open", 1), ("openat", 2)):  # Before its third ABI, Landlock lets O_TRUNC through.
         verdicts[name] = [(refused, [seccomp.has_any(flags, os.O_TRUNC)]), (seccomp.ALLOW, [])]
-    program = bytearray(seccomp.compile_filter(verdicts))
-    # Not `seccomp.install`, which asks for a listener that nothing here would use.
-    syscall("seccomp", _SET_MODE_FILTER, 0, words(len(program) // 8, address_of(program)))
+    seccomp.install_without_listener(seccomp.compile_filter(verdicts))

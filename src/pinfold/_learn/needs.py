@@ -25,6 +25,7 @@ from pinfold._policy.decisions.http import learned_fields
 from pinfold._policy.language import call_table, keys
 from pinfold._policy.language.eval_rules import EvalRules, profiles
 from pinfold._policy.language.syntax import Mistake
+from pinfold._policy.language.values import is_module_name
 
 # The launcher sets these itself.
 _OWN_VARIABLES = ("TMPDIR", "PINFOLD_SESSION", "RES_OPTIONS")
@@ -103,7 +104,7 @@ class Needs:
     def _imports(self) -> None:
         wanted: dict[str, str] = {}
         for module, access in self._seen.made("import").items():
-            if keys.is_module_name(module) and self.policy.deny_import(module):
+            if is_module_name(module) and self.policy.deny_import(module):
                 wanted.setdefault(module.partition(".")[0], access.who)
         for module, who in sorted(wanted.items()):
             self._add("python-import", module, who)

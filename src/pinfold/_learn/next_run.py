@@ -2,11 +2,10 @@
 
 from collections.abc import Callable, Sequence
 
-from pinfold._facts import answers, name_files
+from pinfold._facts import between_runs
 from pinfold._learn.observations import Access
-from pinfold._policy.decisions import Deny, Fact, Rules
+from pinfold._policy.decisions import Deny, Rules
 from pinfold._policy.decisions import file_operations as files
-from pinfold._policy.decisions import network_operations as network
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -22,22 +21,7 @@ _WRITES: "dict[str, Callable[[str], Operation]]" = {
 
 def refusal(rules: Rules, operation: "Operation", names: Sequence[str] = ()) -> Deny | None:
     """`names` are those by which the run found the operation's address. Nothing is looked up again."""
-
-    def fetch(fact: Fact) -> object:
-        match fact:
-            case network.NamesOf():
-                return list(names), []
-            case network.FormerNamesOf() | network.OwnListeners():
-                return []  # What reaches the sandbox's own listeners is never reported.
-            case files.IsOwnSocket():
-                return False
-            case network.NameServers():
-                return name_files.name_servers()
-            case network.InHostsFile():
-                return name_files.is_in_hosts_file(fact.name)
-        return answers.about_files(fact)
-
-    answer = rules.settle(operation, fetch)
+    answer = rules.settle(operation, lambda fact: between_runs.fetch(fact, names))
     return answer if isinstance(answer, Deny) else None
 
 

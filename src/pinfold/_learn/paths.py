@@ -80,8 +80,6 @@ class PathChooser:
             if self._may_be_granted(path) and path not in self._seen.made("write") and not is_broad(path, self._home):
                 if refusal(self._next_run, ConnectUnix(path)) and not refusal(self._this_run, ConnectUnix(path)):
                     writable[path] = access
-        if "/dev/ptmx" in writable:  # The other end lies among the user's own terminals.
-            self.unmet["/dev/pts"] = "opened a pseudo-terminal in", writable["/dev/ptmx"]
         return readable, writable
 
     def _may_be_granted(self, path: str) -> bool:

@@ -7,6 +7,7 @@ import errno
 import os
 
 from pinfold._os.linux.namespaces import ANY_NAMESPACE
+from pinfold._os.linux.raw import PR_SET_DUMPABLE
 from pinfold._os.linux.seccomp import (
     ALLOW,
     FLAG_NEW_LISTENER,
@@ -101,7 +102,6 @@ _ROUTING_OPTIONS = {
 _MULTICAST_OPTIONS = [(0, 35), (0, 39), (0, 42), (0, 46), (41, 20), (41, 27), (41, 42), (41, 46)]
 
 _ACCESS_BITS = os.O_WRONLY | os.O_RDWR
-_PR_SET_DUMPABLE = 4
 _AT_REMOVEDIR, _AT_EMPTY_PATH = 0x200, 0x1000
 _RENAME_WHITEOUT = 4
 _CLONE_FILES, _CLONE_THREAD = 0x400, 0x10000
@@ -275,7 +275,7 @@ def _limits(plan: "Plan") -> dict[str, Verdict]:
     table: dict[str, Verdict] = {}
     if plan.limits.keys() & {"limit-memory", "limit-open-files", "limit-disk"}:
         # It would close the process's folder in /proc to the supervisor, which counts there.
-        table["prctl"] = [(_EPERM, [equals(0, _PR_SET_DUMPABLE), equals(1, 0)]), (ALLOW, [])]
+        table["prctl"] = [(_EPERM, [equals(0, PR_SET_DUMPABLE), equals(1, 0)]), (ALLOW, [])]
     if "limit-memory" in plan.limits:
         # Both hold pages that no process's resident size shows.
         table["memfd_create"] = NOTIFY

@@ -84,12 +84,20 @@ def _block(verdict: Verdict) -> list[bytes]:
 
 def install(program: bytes) -> int:
     """On the calling thread alone. Returns the descriptor on which its trapped calls arrive."""
-    instructions = bytearray(program)
-    description = words(len(program) // 8, address_of(instructions))
     try:
         # Without this flag (Linux 5.19) a signal can make a call that the supervisor performs happen twice.
-        return syscall("seccomp", _SET_MODE_FILTER, FLAG_NEW_LISTENER | _FLAG_WAIT_KILLABLE_RECV, description)
+        return _set_filter(program, FLAG_NEW_LISTENER | _FLAG_WAIT_KILLABLE_RECV)
     except OSError as error:
         if error.errno != errno.EINVAL:
             raise
-    return syscall("seccomp", _SET_MODE_FILTER, FLAG_NEW_LISTENER, description)
+    return _set_filter(program, FLAG_NEW_LISTENER)
+
+
+def install_without_listener(program: bytes) -> None:
+    """For a filter that traps no call."""
+    _set_filter(program, 0)
+
+
+def _set_filter(program: bytes, flags: int) -> int:
+    instructions = bytearray(program)
+    return syscall("seccomp", _SET_MODE_FILTER, flags, words(len(program) // 8, address_of(instructions)))

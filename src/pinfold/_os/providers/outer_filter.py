@@ -7,7 +7,7 @@ rejects. Without a filter nothing is tried.
 import errno
 import os
 
-from pinfold._os.linux.raw import PR_SET_NO_NEW_PRIVS, syscall
+from pinfold._os.linux.raw import PR_SET_DUMPABLE, PR_SET_NO_NEW_PRIVS, syscall
 
 NEEDED = (
     *("landlock_create_ruleset", "landlock_add_rule", "landlock_restrict_self", "seccomp"),
@@ -18,7 +18,7 @@ FOR_BORROWING = ("pidfd_open", "pidfd_getfd")
 FOR_ASKING = ("ptrace",)
 # Of the other calls, EPERM may be the kernel's own answer, and there is a way round it.
 _NEVER_EPERM = tuple(name for name in NEEDED if name != "process_vm_readv")
-_PR_SET_DUMPABLE, _PR_GET_SECCOMP = 4, 21
+_PR_GET_SECCOMP = 21
 _INVALID = (2**64 - 1, 0, 0, 0, 0, 2**64 - 1)  # As a descriptor, an address and flags.
 
 _known: list[list[str]] = []
@@ -56,7 +56,7 @@ def _try_in_child(names: list[str]) -> bytes:
             child = os.fork()
             if child == 0:
                 try:
-                    syscall("prctl", _PR_SET_DUMPABLE, 0)  # No core dump.
+                    syscall("prctl", PR_SET_DUMPABLE, 0)  # No core dump.
                     syscall("prctl", PR_SET_NO_NEW_PRIVS, 1)  # Without it, Landlock itself answers EPERM.
                     for name in names:
                         os.write(errors_end, bytes([_error_of(name)]))

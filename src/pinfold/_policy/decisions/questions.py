@@ -6,7 +6,7 @@ The supervisor takes their word for nothing but what is wanted, and judges that 
 
 import errno
 
-from pinfold._errors import Denial
+from pinfold._denial import Denial, with_suggestion
 from pinfold._policy import addresses
 from pinfold._policy.decisions import ALLOW, Allow, Deny, Facts, Rules
 from pinfold._policy.decisions import file_operations as files
@@ -44,8 +44,7 @@ def remark_in(denial: Denial) -> str:
 def _answer(denial: Denial | None, suggestion: str) -> Allow | Deny:
     if denial is None:
         return ALLOW
-    fields = denial.action, denial.target, denial.reason, denial.suggestion and suggestion, denial.rule, denial.origin
-    return Deny(Denial(*fields), errno.EACCES)
+    return Deny(with_suggestion(denial, denial.suggestion and suggestion), errno.EACCES)
 
 
 class Import:

@@ -5,7 +5,7 @@ the first choice. Its directory takes its place if the name will be another next
 directory's files into one rule. A directory such as `~` or `/tmp` is never suggested.
 """
 
-from pinfold._errors import Denial
+from pinfold._denial import Denial, with_remark, with_suggestion
 from pinfold._policy.decisions.files import FileRules, is_within, lineage
 from pinfold._policy.rule import matches
 
@@ -126,4 +126,4 @@ def with_lasting_rule(
 
 
 def _suggesting(denial: Denial, suggestion: str, advice: str = "") -> Denial:
-    return Denial(denial.action, denial.target, denial.reason + advice, suggestion, denial.rule, denial.origin)
+    return with_suggestion(with_remark(denial, advice), suggestion)

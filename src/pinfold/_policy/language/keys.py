@@ -7,7 +7,6 @@ from pinfold._policy.capabilities import CAPABILITIES
 from pinfold._policy.language import spelling, values
 from pinfold._policy.language.syntax import Field, Mistake, Scanner, keyword, suggest, variables_in
 from pinfold._policy.language.values import COUNT, DURATION, SIZE, absolute, expanded
-from pinfold._policy.language.values import is_module_name as is_module_name
 from pinfold._policy.rule import DEFAULT_FILE, Rule, as_literal, is_variable_name
 
 TYPE_CHECKING = False

@@ -7,8 +7,7 @@ from pinfold._policy.capabilities import capabilities_of
 from pinfold._policy.decisions.files import is_within
 from pinfold._policy.decisions.http import HttpRules
 from pinfold._policy.decisions.network import NAME_SERVER_PORTS, NetRule
-from pinfold._policy.decisions.suggestions import is_broad as is_broad
-from pinfold._policy.decisions.suggestions import looks_secret as looks_secret
+from pinfold._policy.decisions.suggestions import is_broad, looks_secret
 from pinfold._policy.language import call_table
 from pinfold._policy.language.http_rules import is_loopback
 from pinfold._policy.policy import Policy
