@@ -6,6 +6,8 @@ An event with a `denial` is a refusal. Any other event is one of these:
     look                                while learning: a `stat` or the like; `detail` is "chdir" for that call
     connect, listen, lookup             while learning: "PROTOCOL|ADDRESS|PORT", or a host name
     env, import, call, eval             while learning: a name, or a rule of the eval layer
+    http                                while learning: a URL that the gateway passed on; `detail` is the method
+    ask                                 the gateway wants a question asked; on the Python layer's pipe it means nothing
     shown                               a refusal was printed in a traceback, so a summary need not repeat it
     native                              native code that may open files by itself was loaded
 

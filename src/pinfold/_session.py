@@ -1,8 +1,12 @@
-"""What a confined process knows about its sandbox, read from the run directory that the launcher wrote.
+"""What a confined process knows about its sandbox. The supervisor writes it into the run directory.
 
-The directory holds `session` (this data), `listeners` (the sandbox's own servers), `asked` (the seconds spent
-on questions), `reports` (a pipe to the
-supervisor), `tmp` and `shm`. Only the last three are writable from inside.
+    session      the rules and the provider; written again when a yes to a question adds a rule
+    listeners    the sandbox's own servers
+    asked        the seconds spent on questions
+    reports      a pipe to the supervisor (see `_events`)
+    tmp, shm     the program's temporary directory, and what it sees as /dev/shm
+
+Only the last three are writable from inside.
 """
 
 import marshal

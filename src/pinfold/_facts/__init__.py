@@ -1,4 +1,5 @@
 """What Pinfold reads from this host so that `_policy` can decide: policy files, links, programs and system paths.
 
-The launcher runs all of this unconfined. The Python layer uses `links` and `answers` inside the sandbox too.
+The launcher and the supervisor run this unconfined. The Python layer uses `links`, `answers` and `name_files` inside
+the sandbox too.
 """

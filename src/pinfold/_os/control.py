@@ -1,8 +1,8 @@
 """The control socket between an application and its sandbox's supervisor.
 
 Both ends are outside the sandbox, so it may carry marshalled data. The application sends one request, then orders of
-one byte. The supervisor sends STARTED, DONE after each order but the last, DENIED for each call that it
-refuses, and ENDED with the outcome. One that a template has forked first sends FORKED.
+one byte. The supervisor sends STARTED, DONE after each order but CLOSE, DENIED for each call that it refuses, and
+ENDED with the outcome. One that a template has forked first sends FORKED.
 
 An application that is to be asked sends a second socket after its request. On that the supervisor sends the number of
 each question with its denial, or with None once it has given up, and the application sends an ANSWER.

@@ -7,10 +7,14 @@ costs a round trip. seccomp, which chooses what to trap, sees a call's numbers a
 The plan keeps one invariant: Landlock is given a right on a path only if the policy allows it for everything below that
 path. Whatever else the policy allows, Landlock denies, and the supervisor performs on the program's behalf. So a call
 that is not trapped, or that the supervisor lets continue, can never get more than the policy grants, however its
-arguments change meanwhile. Trapping an `open` only ever adds rights, or a record of what happened.
+arguments change meanwhile. An `open` is trapped to add rights, to be recorded, or to be counted against a limit.
 
-A run that asks is the one exception. The supervisor cannot perform an `execve`, so Landlock is given the installed
-programs in advance. Until a yes allows one, only the supervisor's check keeps it from being read or started.
+In three cases Landlock is given more, and only the supervisor's check of the name holds the difference:
+
+- The supervisor cannot perform an `execve`. So for an allowed program that the run may build, Landlock lets the
+  readable files of its directory be executed.
+- For the same reason, a run that asks is given the installed programs in advance, to read and to execute.
+- A learning run is trusted, and is given everything.
 
 A kind of call is trapped for the whole run if any grant needs that. Making a directory, a node or a symbolic link,
 removing a directory, and changing metadata are always trapped; there the supervisor is the only barrier.

@@ -102,7 +102,7 @@ class Sandbox:
             asks=questions is not None,
         )
         if self.is_forked:
-            self._fork(template or shared_template(), job, _for_placing(policy, host), stdout, stderr)
+            self._fork(template or shared_template(), job, _path_variables(policy, host), stdout, stderr)
         else:
             self._launch(job, host_environment, stdout, stderr)
         if questions:
@@ -128,7 +128,7 @@ class Sandbox:
         self,
         template: Template,
         job: tuple[object, ...],
-        placing: dict[str, str],
+        path_variables: dict[str, str],
         stdout: int | None,
         stderr: int | None,
     ) -> None:
@@ -142,10 +142,10 @@ class Sandbox:
             match read_frame(self._control.fileno()):
                 case (control.FORKED, supervisor):
                     name = f"pinfold-{os.urandom(6).hex()}"
-                    directory = run_directory.choose(name, placing["TMPDIR"])
+                    directory = run_directory.choose(name, path_variables["TMPDIR"])
                     self._launcher = _ForkedSupervisor(supervisor, self._control, directory)
                     self._control.sendall(
-                        frame((os.getpid(), name, procfs.status(os.getpid(), "Umask", 8), placing, job))
+                        frame((os.getpid(), name, procfs.status(os.getpid(), "Umask", 8), path_variables, job))
                     )
                     return
                 case answer:
@@ -281,7 +281,7 @@ def _fork_can_give(policy: Policy, variables: Mapping[str, str]) -> bool:
     return True
 
 
-def _for_placing(policy: Policy, host: Mapping[str, str]) -> dict[str, str]:
+def _path_variables(policy: Policy, host: Mapping[str, str]) -> dict[str, str]:
     """What a forked supervisor needs of the host's environment: paths that the program's session shows anyway."""
     found = {"TMPDIR": host.get("TMPDIR") or os.environ.get("TMPDIR", ""), "HOME": host.get("HOME", "")}
     found["PYTHONPATH"] = ":".join(map(os.path.abspath, filter(None, host.get("PYTHONPATH", "").split(":"))))

@@ -16,9 +16,9 @@ _DETACH = 2
 _SIGCHLD = 17
 
 
-def fork_into_new(with_network: bool) -> int:
+def fork_into_new(hides_network: bool) -> int:
     """As `os.fork`, with the child as process 1 of new namespaces. The caller must have no other thread."""
-    return syscall("clone", _OURS | _NEW_NETWORK * with_network | _SIGCHLD)
+    return syscall("clone", _OURS | _NEW_NETWORK * hides_network | _SIGCHLD)
 
 
 def keep_identity(user: int, group: int) -> None:

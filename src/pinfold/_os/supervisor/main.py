@@ -3,7 +3,7 @@
 The supervisor is one process with one event loop, outside the sandbox. The loop waits for trapped calls, for the
 children's statuses, for signals that the launcher passes on, for the application's orders and for the limits' timers.
 Nothing on it may block, or the program could stall its own limits. Whatever must wait, such as a slow `connect` or a
-lookup, is put aside and tried again.
+lookup, is put aside and tried again. Only a question blocks it, while the whole sandbox is frozen (see `asking`).
 
 Once the program has started, the supervisor gives up its capabilities and its standard streams. It is not under
 Landlock itself, since it renames across directories for the program. So its code is part of the boundary.

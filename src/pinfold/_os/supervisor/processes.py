@@ -1,4 +1,4 @@
-"""New programs, and calls that name another process: signals, priorities and resource limits."""
+"""New programs, and calls that name another process or group: signals, priorities, limits and the foreground."""
 
 import errno
 import os
