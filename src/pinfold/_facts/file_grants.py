@@ -88,7 +88,7 @@ def place(
     if family or policy.rules_for("isolate"):
         from pinfold._facts import packages
 
-        packages.keep_apart(found, family or policy, [*program.import_roots, *editable])
+        packages.keep_apart(found, family or policy, [*program.import_roots, *editable], may_widen)
     _add_sources(found, program, named, editable)
     _add_programs(found, policy, program.python)
     # A policy that is absent today is still read by the next run.
@@ -118,14 +118,18 @@ def widen(files: FileRules, rule: "Rule", import_roots: "Sequence[str]") -> File
     found = GrantList()
     found.installed = [grant.path for grant in files.grants if grant.purpose in _OF_THE_TARGET[1:]]
     found.exposed = {path: grant.access for path, grant in files.exposed.items()}
-    found.writable_by_others = set(files.pinned)
+    # Unlike at the start, the code has had its temporary directory in which to plant links and programs.
+    found.writable_by_others = {*files.pinned, *(grant.path for grant in files.grants if grant.access == "write")}
+    found.protected = {link: files.protected[link] for link in files.links}
+    found.end_of_common_part()
     if rule.key.startswith("expose-"):
         found.grant(rule.value, "write" if rule.key == "expose-rw" else "read", rule=rule)
     elif rule.key == "exec":
         _add_programs(found, Policy(rules=[rule], directory=files.directory), this_python())
     elif rule.key == "python-import":
         editable = [path for path, reason in files.protected.items() if reason == _EDITABLE]
-        _add_sources(found, Program(import_roots=import_roots), [rule.value], editable)
+        roots = [root for root in import_roots if not found.may_be_planted(root)]
+        _add_sources(found, Program(import_roots=roots), [rule.value], editable)
     protected, links = found.protected | files.protected, files.links | found.links
     settings = files.directory, files.learning, files.home, files.foldable, files.pinned
     return FileRules((*files.grants, *found.grants), files.ignores, protected, links, *settings)

@@ -20,8 +20,8 @@ if TYPE_CHECKING:
 _ENDINGS = (".py", ".pyc", ".so")
 
 
-def keep_apart(found: "GrantList", family: "Policy", import_roots: "Sequence[str]") -> None:
-    """`family` is the policy of the program that the user started."""
+def keep_apart(found: "GrantList", family: "Policy", import_roots: "Sequence[str]", may_widen: bool) -> None:
+    """`family` is the policy of the program that the user started. With `may_widen`, any path may become writable."""
     import _imp
 
     isolated = list(packages(family))
@@ -34,7 +34,7 @@ def keep_apart(found: "GrantList", family: "Policy", import_roots: "Sequence[str
                 found.writable_by_others.update(found.pinned[-1:] if rule.key == "expose-rw" else ())
     for rule, inner in isolated:
         for root in found.outside_installation([*import_roots, *_python_path(inner)]):
-            for module in rule.parsed[0] if found.is_writable(root) else ():
+            for module in rule.parsed[0] if may_widen or found.is_writable(root) else ():
                 directory, _, name = f"{root}/{module.replace('.', '/')}".rpartition("/")
                 names = [name + suffix for suffix in ("", ".py", ".pyc", *_imp.extension_suffixes())]
                 for each in (*names, f"__pycache__/{name}.{sys.implementation.cache_tag}.pyc"):

@@ -12,6 +12,9 @@ if TYPE_CHECKING:
 
 
 def serve(control: int, channel: int) -> "NoReturn":
+    # In a supervisor's session, a sandbox without rights would have the terminal on which that one asks.
+    if os.getsid(0) != os.getpid():
+        os.setsid()
     control, channel = _above_channel(control), _above_channel(channel)
     os.dup2(channel, CHANNEL)
     os.close(channel)

@@ -26,6 +26,11 @@ class ConfinedTree:
         helpers = [pid for launcher in self.rightless_launchers - {self.keeper} for pid in procfs.children(launcher)]
         return [*self.members(), *(pid for helper in helpers for pid in procfs.descendants(helper))]
 
+    def of_packages(self) -> list[int]:
+        """The confined processes of isolated packages: those below the keeper with more seccomp filters than we."""
+        below = procfs.descendants(self.keeper) if self.keeper else []
+        return [pid for pid in below if _filters(pid) > _filters(os.getpid())]
+
     def counted(self) -> list[int]:
         """Every process whose CPU time and memory count against the limits."""
         return [pid for pid in procfs.descendants(os.getpid()) if not (self.gateway and pid == self.gateway.pid)]
@@ -37,3 +42,10 @@ class ConfinedTree:
             if pid == self.parent:
                 return True
         return False
+
+
+def _filters(pid: int) -> int:
+    try:
+        return procfs.status(pid, "Seccomp_filters")
+    except ProcessLookupError:
+        return 0

@@ -130,7 +130,7 @@ class FileRules:
             always = self._always.get(place)
             if always and always.access == "write":
                 return None
-            if reason := self.protected.get(place) or self._as_run_directory(place):
+            if reason := self.protected.get(place) or self.as_run_directory(place):
                 return Denial("write", path, f"always read-only: {reason}")
         denial = self._deny_hidden("write", path) or self._deny_unexposed("write", path, "expose-rw")
         if denial or self.learning:
@@ -191,7 +191,7 @@ class FileRules:
         reason = "a Unix socket needs expose-rw on its own path"
         return Denial("connect", path, reason, self._suggest("expose-rw", path))
 
-    def _as_run_directory(self, path: str) -> str | None:
+    def as_run_directory(self, path: str) -> str | None:
         """Those of other runs come and go, so `protected` has one entry for all in a directory."""
         directory, _, suffix = path.rpartition("/pinfold-")
         is_one = len(suffix) == 12 and not suffix.strip("0123456789abcdef")

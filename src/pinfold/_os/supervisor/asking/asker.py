@@ -1,7 +1,9 @@
 """Decides which refusals become questions, derives the rule for each, and adds it after a yes.
 
 Confined code chooses only the operation. The rule comes from the policy's own refusal, passes through the parser, and
-is tried out before anyone is asked: if the operation would be refused in spite of it, there is no question.
+is tried out before anyone is asked: if the operation would be refused in spite of it, there is no question. Nor is
+there one if the rule would grant more than it says. A yes adds the very grants that were tried out, so nothing that
+changes on the disk during the question can widen them.
 """
 
 import _signal
@@ -13,15 +15,16 @@ from pinfold._errors import Denial, SandBoxError
 from pinfold._facts import file_grants, programs
 from pinfold._facts.answers import about_files
 from pinfold._facts.links import resolve
+from pinfold._facts.local_modules import is_bytecode_cache
 from pinfold._facts.name_files import hosts_file_names
 from pinfold._os.linux import landlock
 from pinfold._os.supervisor.asking.freezing import frozen
 from pinfold._policy import Policy, Rule
 from pinfold._policy.decisions import Allow, Deny, Rules
-from pinfold._policy.decisions.files import FileRules, Grant, is_within
+from pinfold._policy.decisions.files import FileRules, Grant, is_within, lineage
 from pinfold._policy.decisions.network_operations import Connect
 from pinfold._policy.decisions.questions import NOT_ASKED, SECONDS_TO_ANSWER, not_during_a_run, outside_the_mounts
-from pinfold._policy.language import keys
+from pinfold._policy.language import call_table, keys
 from pinfold._policy.language.syntax import Mistake
 from pinfold._session import save_seconds_asking
 
@@ -116,7 +119,7 @@ class Asker:
 
     def _with_rule(self, denial: Denial, operation: "Operation", spelling: str) -> Denial:
         """The refusal, with the rule as `learn` would write it for its suggestion."""
-        if not _is_open_to_question(denial):
+        if not _is_open_to_question(denial) or (denial.action == "exec" and _denies_programs(self._rules.policy)):
             raise _NotAsked
         suggestion = denial.suggestion
         if denial.action == "exec" and (name := programs.bare_name(denial.target, [spelling])):
@@ -144,6 +147,8 @@ class Asker:
             raise _NotAsked(not_during_a_run(obstacle))
         wider = Policy(rules=(*policy.rules, rule), directory=policy.directory, sources=policy.sources)
         widened = Rules(wider, file_grants.widen(files, rule, self._job.import_roots), self._rules.shown)
+        if excess := self._excess(rule, denial.target, widened.files.grants[len(files.grants) :]):
+            raise _NotAsked(not_during_a_run(excess))
         after = widened.settle(operation, fetch)
         if isinstance(after, Deny) and (not _is_open_to_question(after.denial) or after.denial.target == denial.target):
             raise _NotAsked
@@ -166,8 +171,22 @@ class Asker:
             for path in (target, *map(resolve, programs.interpreters(target))):
                 if self.obstacle_at(path) or not plan.landlock_allows(path, landlock.READ_FILE):
                     return "the kernel starts only the system's programs, and files that were readable at the start"
-        elif resolve(rule.value) != rule.value:
-            return "a rule for a link would grant what it leads to"
+        return ""
+
+    def _excess(self, rule: Rule, target: str, added: "tuple[Grant, ...]") -> str:
+        """What the rule would grant without saying so."""
+        files = self._rules.files
+        if rule.key.startswith("expose-"):
+            if any(map(files.as_run_directory, lineage(target))):
+                return "it lies in the run folder of a sandbox"
+            return "a rule for a link would grant what it leads to" if added[0].path != rule.value else ""
+        unread = [grant.path for grant in added if grant.access != "list" and files.deny_read(grant.path)]
+        if rule.key == "python-import":  # `ignore` does not hide the sources of an allowed module.
+            is_ignored = any(_is_ignored(path, files) and not is_bytecode_cache(path) for path in unread)
+            return "an ignore rule hides one of the module's files" if is_ignored else ""
+        if rule.key == "exec" and not files.deny_write(target):  # The code may have written what it refers to.
+            if not all(self._plan.landlock_allows(path, landlock.READ_FILE) for path in unread):
+                return "the program would bring files with it that were not readable at the start"
         return ""
 
     def obstacle_at(self, path: str) -> str:
@@ -181,20 +200,19 @@ class Asker:
     def _ask(self, question: Question) -> None:
         """Returns only after a yes."""
         self._questions += 1
-        started, alarm = time.monotonic(), _signal.setitimer(_signal.ITIMER_REAL, 0)
+        alarm = _signal.setitimer(_signal.ITIMER_REAL, 0)
         answer, obstacle = None, ""
         try:
             with frozen(self._tree):
+                started = time.monotonic()  # The time that it took to stop the code was the code's own.
                 try:
                     answer = self._voice.ask(question)
                 finally:
-                    save_seconds_asking(self._job.run_directory, self._seconds_asking + time.monotonic() - started)
+                    self._leave_uncounted(time.monotonic() - started)
         except (OSError, SandBoxError) as error:
             obstacle = str(error)
         finally:
             _signal.setitimer(_signal.ITIMER_REAL, *alarm)
-            self._seconds_asking += time.monotonic() - started
-            self._loop.put_off(time.monotonic() - started)
         self._refusals_in_a_row = 0 if answer else self._refusals_in_a_row + 1
         if self._refusals_in_a_row == MAX_REFUSALS_IN_A_ROW:
             self._voice.tell_of_flood(f"{MAX_REFUSALS_IN_A_ROW} questions in a row got no yes")
@@ -205,6 +223,11 @@ class Asker:
             remembered = self._unanswered if answer is None else self._refused
             remembered |= {denial.suggestion, (denial.action, denial.target)}
             raise _NotAsked(obstacle)
+
+    def _leave_uncounted(self, seconds: float) -> None:
+        self._seconds_asking += seconds
+        self._loop.put_off(seconds)
+        save_seconds_asking(self._job.run_directory, self._seconds_asking)
 
     def _adopt(self, rule: Rule, widened: Rules) -> None:
         files = widened.files
@@ -221,6 +244,11 @@ def _is_open_to_question(denial: Denial) -> bool:
     if denial.action == "exec" and not (os.access(denial.target, os.X_OK) and os.path.isfile(denial.target)):
         return False
     return bool(denial.suggestion) and (not denial.rule or denial.action == "write")
+
+
+def _denies_programs(policy: Policy) -> bool:
+    """Whether DENY rules cover every call that starts one. A native `execve` then gets no question either."""
+    return all((denial := policy.deny_call(name)) and denial.rule for name in call_table.PROGRAM_STARTERS)
 
 
 def _is_ignored(path: str, files: FileRules) -> bool:
