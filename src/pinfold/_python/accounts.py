@@ -13,6 +13,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from types import ModuleType
 
+    from pinfold._errors import Denial
     from pinfold._python.wrapping import Function
     from pinfold._session import Session
 
@@ -25,21 +26,23 @@ _DATABASES = {
 
 def patch(module: "ModuleType", session: "Session") -> None:
     place, path, entry_type, by_name, by_number, all_entries = _DATABASES[module.__name__]
-    answer = decide(session.rules, Open(path))
-    denial = answer.denial if isinstance(answer, Deny) else None
-    if not denial and not session.policy.learning:
-        return
     with open(session.directory + FILE, "rb") as file:
         own = marshal.loads(file.read())[place]
 
+    def refusal() -> "Denial | None":
+        """Decided at each call, since most programs only import these modules."""
+        answer = decide(session.rules, Open(path))
+        return answer.denial if isinstance(answer, Deny) else None
+
     def finder(field: int) -> "Function":
         def find(original: "Function", *key: object, **named: object) -> object:
-            if own and key == (own[field],) and type(key[0]) is type(own[field]) and not named:
+            is_own = own and key == (own[field],) and type(key[0]) is type(own[field]) and not named
+            if is_own and (session.policy.learning or refusal()):
                 return getattr(module, entry_type)(own)
             try:
                 return original(*key, **named)
             except KeyError as error:
-                if denial:
+                if denial := refusal():
                     error.add_note(str(denial))
                     vars(error)["denial"] = denial
                 raise
@@ -47,7 +50,7 @@ def patch(module: "ModuleType", session: "Session") -> None:
         return find
 
     def list_all(original: "Function") -> object:
-        if denial:  # libc would answer with an empty list.
+        if denial := refusal():  # libc would answer with an empty list.
             raise RulePermissionError(denial)
         return original()
 

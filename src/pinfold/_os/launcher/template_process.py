@@ -40,6 +40,7 @@ _FOR_SUPERVISORS = """filter linux.seccomp linux.notify linux.namespaces supervi
     supervisor.files.opening supervisor.files.directory_ops supervisor.files.metadata supervisor.processes
     supervisor.limits.enforcement supervisor.network.socket_calls target providers.outer_filter""".split()
 _FILLING, _BYTES_OVERHEAD = 60_000, sys.getsizeof(b"")
+_LARGE_HOLES = (8192, 4096, 2048, 1024, 768, 640, 528)  # Above 512 bytes, Python takes its blocks from malloc.
 _filling: list[object] = []
 
 
@@ -109,7 +110,7 @@ def _import_installed(modules: list[str]) -> None:
 
 def _fill_holes() -> None:
     """Imports leave free blocks all over the heap. A fork that used them would copy a page for each new object."""
-    for size in range(512, 40, -16):
+    for size in (*_LARGE_HOLES, *range(512, 40, -16)):
         _filling.append([bytes(size - _BYTES_OVERHEAD) for _ in range(_FILLING // size)])
 
 

@@ -6,6 +6,7 @@ import errno
 import os
 import select
 from _socket import AF_UNIX, SHUT_RDWR, SOCK_STREAM, socket
+from os import setpgid  # In a template, before the guards wrap it.
 
 from pinfold._workers.guest.link import Link
 from pinfold._workers.wire.protocol import CHANNEL, REPLY, Command
@@ -72,7 +73,7 @@ class ForkServer:
             _reply(0)
             self._running[number] = pid, descriptors[0]
             with contextlib.suppress(OSError):
-                os.setpgid(pid, pid)
+                setpgid(pid, 0)  # The supervisor need not look at a call with 0, which means a group of its own.
         os.close(descriptors[1])
         os.close(descriptors[2])
         return False

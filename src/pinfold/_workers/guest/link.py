@@ -33,7 +33,8 @@ class _Unpickler(pickle.Unpickler):
             if name == protocol.Unpacking.__name__:
                 return unpacking
             return self.stand_ins.get(name) or getattr(sys.modules[module], name)
-        __import__(module)
+        if module != "builtins":  # Nearly every pickle names it, and the import guard costs a new worker many pages.
+            __import__(module)
         return functools.reduce(getattr, name.split("."), sys.modules[module])
 
 
