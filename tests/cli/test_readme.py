@@ -19,15 +19,18 @@ def test_a_learned_policy_is_checked_and_replays(project):
     assert "sales.csv" in checked
 
 
-def test_the_mcp_configuration_confines_its_server(project):
+@pytest.mark.parametrize("page", ["README.md", "docs/mcp-servers.md"])
+def test_the_mcp_configuration_confines_its_server(project, page):
     """The server here only prints the file that it is asked for. test_mcp_servers.py runs the real one."""
     server = project.write("../bin/mcp-server-git", "#!/bin/sh\nread name && read line < $name && echo $line\n")
     server.chmod(0o755)
     project.write("notes", "notes\n")
     project.write("key", "stand-in\n")
-    [text] = blocks("README.md", "json")
+    (project.home / "policies").mkdir()
+    [text] = blocks(page, "json")
     configuration = json.loads(text.replace("/home/me", str(project.home)))
-    *start, name = [configuration["command"], *configuration["args"]]
+    configuration = configuration["mcpServers"]["git"] if "mcpServers" in configuration else configuration
+    *start, name = [word for word in (configuration["command"], *configuration["args"]) if word != "--learn"]
     path = {"PATH": f"{server.parent}:{project.environment['PATH']}"}
     assert project.execute([name], input="key\n", env=path).output == "stand-in"
     assert project.execute([*start, "--learn", name], input="notes\n", env=path).output == "notes"

@@ -1,11 +1,13 @@
 """The list of interfaces is open, and the rest of netlink is not. Each run has its own network namespace."""
 
+import json
 import socket
 import struct
 
 import pytest
 
 from pinfold._os.supervisor.network import interfaces
+from support.manual import blocks
 
 ADDRESS = "198.41.200.1"
 SETUP = """
@@ -83,12 +85,10 @@ def test_a_provider_that_hides_shows_only_loopback_without_a_net_rule():
 def test_a_jupyter_kernel_runs_a_notebook(project, loopback_only, provider):
     """The client is outside, as a notebook server is. The kernel's command is all that changes."""
     client = """
-        import json, pathlib, sys, nbclient, nbformat
+        import pathlib, sys, nbclient, nbformat
         spec = pathlib.Path("../jupyter/kernels/confined/kernel.json")
         spec.parent.mkdir(parents=True, exist_ok=True)
-        command = [*sys.argv[2:], "--expose-ro={connection_file}"]
-        command += ["-m", "ipykernel_launcher", "-f", "{connection_file}"]
-        spec.write_text(json.dumps({"argv": command, "display_name": "confined", "language": "python"}))
+        spec.write_text(sys.argv[2])
         notebook = nbformat.v4.new_notebook(cells=[*map(nbformat.v4.new_code_cell, sys.argv[1].split(";"))])
         nbclient.execute(notebook, kernel_name="confined", allow_errors=True, timeout=50)
         for cell in notebook.cells:
@@ -97,14 +97,13 @@ def test_a_jupyter_kernel_runs_a_notebook(project, loopback_only, provider):
     """
     project.write("../client.py", client)
     project.write("../secret.txt", "secret")
-
-    def outputs(cells, *command):
-        variables = {"JUPYTER_PATH": str(project.root / "jupyter")}
-        line = loopback_only(["python", "../client.py", cells, *project.command, *command])
-        return project.execute(line, env=variables).output.splitlines()
-
-    rules = "preset=agent\nnet=ALLOW|tcp|127.0.0.1|*|IN\npython-api=ALLOW:sys.settrace"
-    project.write(".py-sandboxes", f"os-sandbox={provider}\n{rules}")
+    [rules] = blocks("docs/network.md", "ini", "preset=agent")
+    policy = project.write("../kernel.policy", f"os-sandbox={provider}\n{rules}")
+    [text] = blocks("docs/network.md", "json")
+    kernel = json.loads(text.replace("/etc/pinfold/kernel.policy", str(policy)))
+    kernel["argv"][:1] = map(str, project.command)
     cells = "x = 6 * 7;print('hello');x;!echo shell;open('../secret.txt').read()"
     refusal = "RuleFileNotFoundError" if provider == "unshare" else "RulePermissionError"
-    assert outputs(cells, "run")[-4:] == ["hello", "42", "shell", refusal]
+    line = loopback_only(["python", "../client.py", cells, json.dumps(kernel)])
+    output = project.execute(line, env={"JUPYTER_PATH": str(project.root / "jupyter")}).output
+    assert output.splitlines()[-4:] == ["hello", "42", "shell", refusal]
