@@ -115,6 +115,6 @@ def _trimmed(source: str) -> str:
 def evaluate_isolated(*request: Any) -> Any:
     if os.name == "nt":
         raise SandBoxError("eval-isolation=process needs a sandbox, and nothing can be confined on Windows; use WSL 2")
-    from pinfold._workers.host.isolated import evaluate  # Slow to load.
+    from pinfold._workers.host.eval_process import evaluate  # Slow to load.
 
     return evaluate(*request)

@@ -12,7 +12,9 @@ from support.manual import ROOT
 REFERENCE = (ROOT / "docs/policy.md").read_text()
 
 
-def test_the_reference_has_every_key_and_its_rules_load():
+def test_the_reference_has_every_key_and_its_rules_load(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "parsers.policy").touch()
     assert all(f"`{key}`" in REFERENCE for key in KEYS if not key.startswith("eval-"))
     examples = re.findall(r"(?m)^\| `[^|]*\| `([a-z-]+=[^`]*)`", REFERENCE)
     assert len(examples) > 10

@@ -9,7 +9,7 @@ import pytest
 
 import pinfold
 from pinfold import Policy, guarded_eval
-from pinfold._workers.host import isolated
+from pinfold._workers.host import eval_process
 from pinfold._workers.wire.protocol import Answer
 from support.project import eventually
 
@@ -77,8 +77,8 @@ def test_what_crashes_python_does_not_reach_the_caller():
 
 def test_a_sandbox_that_died_while_idle_is_replaced():
     guarded_eval("1", policy=POLICY)
-    isolated._idle[-1]._sandbox.box._launcher.kill()
-    assert eventually(isolated._idle[-1].channel.has_hung_up)
+    eval_process._idle[-1]._sandbox.box._launcher.kill()
+    assert eventually(eval_process._idle[-1].channel.has_hung_up)
     assert guarded_eval("2", policy=POLICY) == 2
 
 

@@ -12,7 +12,7 @@ _readlink = os.readlink
 
 
 def follow(path: str, read_link: "Callable[[str], str | None]", last: bool = True, start: str = "") -> str:
-    """Resolve `path` from the resolved folder `start`. `last` says whether a link in last place is followed."""
+    """Resolve `path` from the resolved directory `start`. `last` says whether a link in last place is followed."""
     resolved = "" if path.startswith("/") else start.rstrip("/")
     pending = path.split("/")
     pending.reverse()
@@ -20,7 +20,7 @@ def follow(path: str, read_link: "Callable[[str], str | None]", last: bool = Tru
     while pending:
         name = pending.pop()
         if name in (".", ".."):
-            read_link(resolved + "/.")  # No link, but the reader may want to know whether this is a folder.
+            read_link(resolved + "/.")  # No link, but the reader may want to know whether this is a directory.
             resolved = resolved.rpartition("/")[0] if name == ".." else resolved
         elif name:
             candidate = f"{resolved}/{name}"
@@ -40,7 +40,7 @@ def follow(path: str, read_link: "Callable[[str], str | None]", last: bool = Tru
 
 
 def own_link(path: str) -> str | None:
-    """Where a link leads for this process. Its own folder in /proc is always called /proc/self."""
+    """Where a link leads for this process. Its own directory in /proc is always called /proc/self."""
     if path.startswith("/proc/"):
         if path == "/proc/self":
             return None

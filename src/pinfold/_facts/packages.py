@@ -7,6 +7,8 @@ the others' policy files are read-only, and no link may come to stand on the way
 import os
 import sys
 
+from pinfold._facts.local_modules import SUFFIXES
+from pinfold._facts.programs import listing
 from pinfold._policy.isolation import packages
 
 TYPE_CHECKING = False
@@ -16,8 +18,6 @@ if TYPE_CHECKING:
     from pinfold._facts.grant_list import GrantList
     from pinfold._policy import Policy, Rule
     from pinfold._policy.decisions.files import FileRules
-
-_ENDINGS = (".py", ".pyc", ".so")
 
 
 def keep_apart(found: "GrantList", family: "Policy", import_roots: "Sequence[str]", may_widen: bool) -> None:
@@ -57,22 +57,15 @@ def _python_path(policy: "Policy") -> list[str]:
 
 def _is_below(root: str, module: str) -> bool:
     directory, _, name = f"{root}/{module.replace('.', '/')}".rpartition("/")
-    entries = _listing(directory)
+    entries = listing(directory)
     if name in entries and _holds_code(f"{directory}/{name}"):
         return True
-    return any(entry.startswith(name + ".") and entry.endswith(_ENDINGS) for entry in entries)
+    return any(entry.startswith(name + ".") and entry.endswith(SUFFIXES) for entry in entries)
 
 
 def _holds_code(directory: str) -> bool:
     """A directory of data that is named like the distribution must not pass for the package."""
-    return any(name.endswith(_ENDINGS) for _, _, names in os.walk(directory) for name in names)
-
-
-def _listing(directory: str) -> list[str]:
-    try:
-        return os.listdir(directory)
-    except OSError:
-        return []
+    return any(name.endswith(SUFFIXES) for _, _, names in os.walk(directory) for name in names)
 
 
 def _hint(module: str, installed: list[str]) -> str:
@@ -81,9 +74,9 @@ def _hint(module: str, installed: list[str]) -> str:
     from pinfold._policy.language.syntax import suggest
 
     for distribution in metadata.distributions(name=module, path=installed):
-        tops = {path.parts[0].partition(".")[0] for path in distribution.files or () if path.name.endswith(_ENDINGS)}
+        tops = {path.parts[0].partition(".")[0] for path in distribution.files or () if path.name.endswith(SUFFIXES)}
         if names := sorted(top for top in tops if top.isidentifier() and not top.startswith("_")):
             return f"; that is the name of a distribution, so write the name that is imported: {', '.join(names)}"
-    names = [entry.partition(".")[0] for root in installed for entry in _listing(root)]
+    names = [entry.partition(".")[0] for root in installed for entry in listing(root)]
     guess = suggest(module, [name for name in names if name.isidentifier() and name != module])
     return guess or "; if it lies elsewhere, give its directory in the package's policy, with env=PYTHONPATH=DIRECTORY"

@@ -55,8 +55,8 @@ def is_python_name(name: str) -> bool:
 def search_path(policy: "Policy", python: str) -> str:
     """A PATH for a sandbox that is given none, on which the allowed programs are found."""
     names = [rule.value for rule in policy.rules_for("exec") if "/" not in rule.value]
-    folders = [os.path.dirname(path) for name in names for path in find(name, python)[:1]]
-    return ":".join(dict.fromkeys([*folders, *PROGRAM_FOLDERS[:3]]))
+    directories = [os.path.dirname(path) for name in names for path in find(name, python)[:1]]
+    return ":".join(dict.fromkeys([*directories, *PROGRAM_FOLDERS[:3]]))
 
 
 def startable_later() -> list[str]:
@@ -90,7 +90,7 @@ def interpreters(program: str) -> list[str]:
 
 
 def loader(program: str) -> str | None:
-    """The dynamic loader that a 64-bit ELF program asks for."""
+    """The dynamic loader that a 64-bit ELF program asks for. Every start needs this, so it avoids `targets.elf`."""
     head = read_part(program)
     if head[:5] != b"\x7fELF\x02":
         return None
@@ -108,12 +108,20 @@ def loader(program: str) -> str | None:
     return None
 
 
-def _search(name: str, folders: list[str] | tuple[str, ...]) -> list[str]:
-    return [f"{folder}/{name}" for folder in folders if _is_program(f"{folder}/{name}")]
+def _search(name: str, directories: list[str] | tuple[str, ...]) -> list[str]:
+    return [f"{directory}/{name}" for directory in directories if _is_program(f"{directory}/{name}")]
 
 
 def _is_program(path: str) -> bool:
     return os.access(path, os.X_OK) and os.path.isfile(path)
+
+
+def listing(directory: str) -> list[str]:
+    """The names in a directory, or none."""
+    try:
+        return os.listdir(directory)
+    except OSError:
+        return []
 
 
 def read_part(path: str, offset: int = 0) -> bytes:

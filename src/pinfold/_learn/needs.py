@@ -110,7 +110,7 @@ class Needs:
             self._add("python-import", module, who)
 
     def _local_modules(self) -> None:
-        """Those that a library imported, as a server does with "app:app". Naming them is narrower than their folder."""
+        """Those that a library imported, as a server does with "app:app". A name grants less than a directory."""
         wanted: dict[str, str] = {}
         listed = self._seen.made("list")
         # What the program listed for itself is exposed anyway.

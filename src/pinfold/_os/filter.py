@@ -274,7 +274,7 @@ def _processes(plan: "Plan") -> dict[str, Verdict]:
 def _limits(plan: "Plan") -> dict[str, Verdict]:
     table: dict[str, Verdict] = {}
     if plan.limits.keys() & {"limit-memory", "limit-open-files", "limit-disk"}:
-        # It would close the process's folder in /proc to the supervisor, which counts there.
+        # It would close the process's directory in /proc to the supervisor, which counts there.
         table["prctl"] = [(_EPERM, [equals(0, PR_SET_DUMPABLE), equals(1, 0)]), (ALLOW, [])]
     if "limit-memory" in plan.limits:
         # Both hold pages that no process's resident size shows.

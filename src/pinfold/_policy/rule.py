@@ -75,7 +75,7 @@ def _escape(character: str) -> str:
 
 
 def portable_path(path: str, directory: str, home: str) -> str:
-    """Write an absolute path as a field that still holds when the project or the home folder moves."""
+    """Write an absolute path as a field that still holds when the project or the home directory moves."""
     for base, prefix in ((directory.rstrip("/"), "."), (home.rstrip("/"), "~")):
         if base and (path == base or path.startswith(base + "/")):
             rest = quote("." + path[len(base) :])

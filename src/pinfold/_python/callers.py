@@ -30,9 +30,9 @@ _IMPORT_SYSTEM = (
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + "/"
 _GUARD_PACKAGES = tuple(f"{__package__}{name}" for name in ("", ".calls", ".files", ".imports", ".network"))
 _STANDARD_LIBRARY = os.path.dirname(os.__file__) + "/"
-_PACKAGE_FOLDERS = ("/site-packages", "/dist-packages")
+_PACKAGE_DIRECTORIES = ("/site-packages", "/dist-packages")
 # What `site` put on the path, before the program could change it.
-_INSTALLED = tuple(entry + "/" for entry in sys.path if entry.endswith(_PACKAGE_FOLDERS))
+_INSTALLED = tuple(entry + "/" for entry in sys.path if entry.endswith(_PACKAGE_DIRECTORIES))
 _LIBRARIES = (_STANDARD_LIBRARY, *_INSTALLED, *(entry + "/" for entry in sys.path if entry.endswith("/lib-dynload")))
 _READABLE = (*_LIBRARIES, _PACKAGE)
 
@@ -41,7 +41,7 @@ def add_libraries(directories: list[str]) -> None:
     """Installed packages stay libraries under another interpreter, as pip does when it fills a new environment."""
     global _LIBRARIES
     _LIBRARIES = tuple(
-        dict.fromkeys((*_LIBRARIES, *(path + "/" for path in directories if path.endswith(_PACKAGE_FOLDERS))))
+        dict.fromkeys((*_LIBRARIES, *(path + "/" for path in directories if path.endswith(_PACKAGE_DIRECTORIES))))
     )
 
 

@@ -122,7 +122,7 @@ def install(session: "Session") -> None:
 
 def _evaluate_isolated(*request: "Any") -> "Any":
     """For `eval-isolation=process`, under which the program is the host of a worker."""
-    from pinfold._workers.host.isolated import evaluate
+    from pinfold._workers.host.eval_process import evaluate
 
     return evaluate(*request)
 

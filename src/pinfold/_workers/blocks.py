@@ -18,7 +18,7 @@ T = TypeVar("T")
 class sandboxes:
     """A block, plain or async, in which `@sandbox` functions without a policy of their own run under this one.
 
-    `init_fn` runs in each worker before its first call. `sandboxes_config` is a `Policy`, a file, or a folder with a
+    `init_fn` runs in each worker before its first call. `sandboxes_config` is a `Policy`, a file, or a directory with a
     `.py-sandboxes`. `envs` replaces `os.environ` as the source of `env=` rules. Each further keyword is a rule, with
     `_` for `-`: `os_sandbox="landlock"`, `expose_ro=["./a", "./b"]`, `learn=".py-sandboxes"`.
     """

@@ -2,7 +2,7 @@
 
 import os
 
-from pinfold._facts.programs import is_python_name
+from pinfold._facts.programs import is_python_name, listing
 from pinfold._facts.python_installation import PythonInstallation
 
 OLDEST_GUARDED = (3, 11)
@@ -52,7 +52,7 @@ def installation(executable: str) -> OtherPython | None:
 def editable_roots(site_packages: str, modules: set[str]) -> list[tuple[str, str]]:
     """Each (file, directory that it adds to the import path). setuptools' finders add one only for the `modules`."""
     found = []
-    for name in sorted(_listing(site_packages)):
+    for name in sorted(listing(site_packages)):
         file = f"{site_packages}/{name}"
         if name.endswith(".pth"):
             lines = [line.rstrip() for line in _lines(file) if not line.startswith(("#", "import ", "import\t"))]
@@ -77,7 +77,7 @@ def _standard_library(start: str, names: list[str]) -> tuple[str, str] | None:
     prefix = os.path.realpath(start)
     while True:
         for library in ("lib", "lib64"):
-            candidates = [wanted] if wanted else filter(_version, _listing(f"{prefix}/{library}"))
+            candidates = [wanted] if wanted else filter(_version, listing(f"{prefix}/{library}"))
             for directory in (f"{prefix}/{library}/{name}" for name in candidates):
                 if os.path.isfile(directory + "/os.py"):
                     return prefix, directory
@@ -99,13 +99,6 @@ def _mapping(finder: str) -> list[tuple[str, str]]:
     try:
         return [(name, path) for name, path in ast.literal_eval(text.strip()).items() if path.startswith("/")]
     except (SyntaxError, ValueError, TypeError, AttributeError, MemoryError, RecursionError):
-        return []
-
-
-def _listing(directory: str) -> list[str]:
-    try:
-        return os.listdir(directory)
-    except OSError:
         return []
 
 

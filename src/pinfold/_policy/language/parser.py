@@ -179,7 +179,7 @@ class Parser:
                 self._add_line(line, f"{name}:{number}", path, depth)
 
     def _add_line(self, line: str, origin: str, path: str, depth: int) -> None:
-        folder = os.path.dirname(path) or self._directory
+        directory = os.path.dirname(path) or self._directory
         key, equals, value = line.partition("=")
         try:
             if key.strip().lower() == "include-platform":
@@ -187,12 +187,12 @@ class Parser:
                 if not rest:
                     raise Mistake('expected include-platform=PLATFORM "FILE"')
                 if platform.lower() == sys.platform:
-                    self._include(rest[0], origin, folder, depth)
+                    self._include(rest[0], origin, directory, depth)
                 elif not platform.isalnum() or platform.lower() in _NO_PLATFORMS:
                     message = "it never applies: it needs a value of sys.platform, such as linux, darwin or win32"
                     self._rules.append(keys.doubt(line, origin, message))
             elif line[:7].lower() == "include" and line[7:8] in " \t\"'=":
-                self._include(line[7:].lstrip().removeprefix("="), origin, folder, depth)
+                self._include(line[7:].lstrip().removeprefix("="), origin, directory, depth)
             elif not equals:
                 raise Mistake(f"expected KEY=VALUE, not '{line}'")
             else:
@@ -202,13 +202,13 @@ class Parser:
             for message in mistake.args:
                 self._error(origin, message)
 
-    def _include(self, value: str, origin: str, folder: str, depth: int) -> None:
-        field = Scanner(value, folder).fields()[0]
+    def _include(self, value: str, origin: str, directory: str, depth: int) -> None:
+        field = Scanner(value, directory).fields()[0]
         if depth >= _MAX_INCLUDE_DEPTH:
             raise Mistake(f"includes are nested more than {_MAX_INCLUDE_DEPTH} deep")
         name = values.with_slashes(values.expanded(field, self._variables))
-        if "/" not in name and folder != self._directory:
-            name = f"{folder.rstrip('/')}/{name}"
+        if "/" not in name and directory != self._directory:
+            name = f"{directory.rstrip('/')}/{name}"
         self.add_file(name, missing_ok=True, included_at=origin, depth=depth + 1)
         if values.absolute(name, self._directory) in self._missing:
             message = spelling.misread_path(field[0])[0]

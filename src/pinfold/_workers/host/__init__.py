@@ -1,7 +1,7 @@
 """Runs in the application. Whatever it reads from a sandbox is hostile.
 
 functions/, scopes         `@sandbox` and `sandboxes`
-executor, isolated         `Executor` and `eval-isolation=process`
+executor, eval_process     `Executor` and `eval-isolation=process`
 interpreter/               `Interpreter`
 isolate/                   `isolate`
 shipping/                  what goes in

@@ -10,7 +10,7 @@ import _signal
 import os
 import time
 
-from pinfold._denial import with_remark
+from pinfold._denial import with_remark, with_suggestion
 from pinfold._errors import Denial, SandBoxError
 from pinfold._facts import file_grants, programs
 from pinfold._facts.answers import about_files
@@ -128,7 +128,7 @@ class Asker:
             suggestion = suggestion.replace(f"|{operation.address}|", f"|{spelling}|")
         if {suggestion, (denial.action, denial.target)} & (self._refused | self._unanswered):
             raise _NotAsked
-        return Denial(denial.action, denial.target, denial.reason, suggestion, denial.rule, denial.origin)
+        return with_suggestion(denial, suggestion)
 
     def _try_out(self, denial: Denial, operation: "Operation", fetch: "Callable[[Fact], object]") -> tuple[Rule, Rules]:
         policy, files = self._rules.policy, self._rules.files
