@@ -7,7 +7,7 @@ import pytest
 import pinfold
 from support.project import PYTHON_SB
 
-pytestmark = pytest.mark.kernel
+pytestmark = [pytest.mark.kernel, pytest.mark.slow]
 
 NAMES_OF_PYSANDBOXES = """
     ConfigSyntaxError EvalInterrupted EvalSyntaxRejected RestrictedUnpicklingError RuleApiPermissionError

@@ -11,7 +11,7 @@ from support.manual import blocks
 from support.processes import assert_nothing_left
 from support.project import PINFOLD
 
-pytestmark = pytest.mark.kernel
+pytestmark = [pytest.mark.kernel, pytest.mark.slow]
 
 PAGE = "docs/mcp.md"
 

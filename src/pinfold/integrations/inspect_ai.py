@@ -103,6 +103,8 @@ class PinfoldSandboxEnvironment(SandboxEnvironment):
                 raise PermissionError(errno.EACCES, error.strerror or str(error), error.filename) from error
         except SandBoxError as error:
             raise SandboxUnavailableError(str(error)) from error
+        except UnicodeEncodeError as error:  # A lone surrogate from the model. Raising it would end the sample.
+            done = not_started(error)
         limit, longest = SandboxEnvironmentLimits.MAX_EXEC_OUTPUT_SIZE, max(len(done.stdout), len(done.stderr))
         if done.is_cut or longest > limit:
             limit = min(limit, int(self._policy.limit("limit-output") or limit))
@@ -113,7 +115,7 @@ class PinfoldSandboxEnvironment(SandboxEnvironment):
         _check_user(user)
         content = contents.encode() if isinstance(contents, str) else contents
         if _SETUP_SCRIPT.fullmatch(file) and content.lstrip().startswith(b"#!"):
-            # The sandbox can neither write to /tmp nor start a file that it has written.
+            # The sandbox cannot write to /tmp, and under an `exec` rule it cannot start a file that it has written.
             interpreter = text(content.lstrip()[2:].partition(b"\n")[0]).strip().split(maxsplit=1)
             path = os.path.join(self._sandbox.workspace, f".setup-{os.path.basename(file)}")
             self._setup_scripts[file], file = (path, interpreter), path

@@ -1,7 +1,7 @@
 """A sandbox client for the OpenAI Agents SDK.
 
 The SDK builds listing, moving, patching and the manifest on a session's commands, reads and writes. All three happen in
-the sandbox, and so do the packing and unpacking of snapshots. A stored state never chooses the policy or a directory.
+the sandbox, and so do the packing and unpacking of snapshots. A stored state never chooses the policy or the workspace.
 """
 
 import io
@@ -97,6 +97,8 @@ class _Session(BaseSandboxSession):
             done = not_started(error)
         except SandBoxError as error:
             raise errors.ExecTransportError(command=command, cause=error, message=str(error)) from error
+        except ValueError as error:  # A null byte or a lone surrogate from the model. Raising it would end the run.
+            done = not_started(error)
         remark = b"\npinfold: the output was cut at limit-output\n" if done.is_cut else b""
         return ExecResult(stdout=done.stdout, stderr=done.stderr + remark, exit_code=done.status)
 
@@ -148,6 +150,13 @@ class _Session(BaseSandboxSession):
     async def _can_reuse_restorable_snapshot_workspace(self) -> bool:
         """A directory that has survived is at least as new as its snapshot, so it is never cleared."""
         return self._can_reuse_preserved_workspace_on_resume()
+
+    async def _clear_workspace_root_on_resume(self) -> None:
+        """The SDK calls this before it restores a snapshot."""
+        if _is_directory_of(self.state):
+            await super()._clear_workspace_root_on_resume()
+        elif os.listdir(root := self.state.manifest.root):
+            raise ValueError(f"restoring the snapshot would delete the files in {root!r}: give an empty workspace")
 
 
 class PinfoldSandboxClient(BaseSandboxClient[None]):

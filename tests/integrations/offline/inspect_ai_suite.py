@@ -80,6 +80,7 @@ async def test_what_is_refused(environment, tmp_path):
     with pytest.raises(OutputLimitExceededError):
         await environment.exec(["head", "-c", "11M", "/dev/zero"])
     assert (await environment.exec(["no-such-program"])).returncode == 127
+    assert (await environment.exec(["echo", "\ud800"])).returncode == 126
 
 
 def scripted(messages, *_):

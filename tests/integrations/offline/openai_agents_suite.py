@@ -90,6 +90,7 @@ async def test_files_and_commands(tmp_path):
         done = await session.exec("cat a/b.txt in/empty; echo bad >&2; exit 3")
         assert (done.stdout, done.stderr, done.exit_code) == (b"given", b"bad\n", 3)
         assert (await session.exec("no-such-program", shell=False)).exit_code == 127
+        assert (await session.exec("echo a\0b")).exit_code == 126
         assert b"was cut" in (await session.exec("head -c 11M /dev/zero")).stderr
         with pytest.raises(errors.WorkspaceReadNotFoundError):
             await session.read(Path("missing"))
@@ -117,6 +118,27 @@ async def test_a_session_resumes_from_its_directory_or_its_snapshot(tmp_path):
             assert (await later.exec("test -p pipe")).ok() == has_pipe
         await client.delete(later)
         assert not os.path.exists(later.state.manifest.root)
+
+
+async def test_a_snapshot_survives_locked_and_changing_files_and_replaces_none_of_the_users(tmp_path):
+    client = PinfoldSandboxClient()
+    async with await client.create(snapshot=LocalSnapshotSpec(base_path=tmp_path)) as first:
+        await first.exec("mkdir d; echo kept > d/f; chmod 000 d/f d")
+        await first.exec("(while :; do printf %99999s > log; : > gone; rm gone; done) >/dev/null 2>&1 &")
+        for _ in range(30):
+            with await first.persist_workspace() as stream:
+                assert tarfile.open(fileobj=stream).extractfile("./d/f").read() == b"kept\n"
+        assert (await first.exec("stat -c %a d")).stdout == b"0\n"
+    await client.delete(first)
+
+    (work := tmp_path / "work").mkdir()
+    (work / "mine").touch()
+    session = await PinfoldSandboxClient(workspace=work).create(snapshot=first.state.snapshot)
+    with pytest.raises(ValueError, match="would delete the files"):
+        await session.start()
+    (work / "mine").unlink()
+    async with session:
+        assert (await session.exec("stat -c %a d; chmod 700 d d/f; cat d/f")).stdout == b"0\nkept\n"
 
 
 async def test_neither_a_link_nor_an_archive_nor_a_state_leads_outside(tmp_path):

@@ -146,6 +146,23 @@ async def test_limits_and_refusals_are_told(tmp_path):
         assert [entry.size for entry in await workspace.list_dir("a")] == [35]
 
 
+@pytest.mark.parametrize("provider", ["auto", "landlock"])
+async def test_the_workspaces_programs_run_unless_the_policy_lists_programs_or_hides_files(tmp_path, provider):
+    (tmp_path / "key.pem").write_text("s3cret")
+    (tmp_path / "script").write_text("#!/bin/sh\necho ran; cat key.pem")
+    (tmp_path / "script").chmod(0o755)
+    rules = f"preset=agent\nos-sandbox={provider}\n"
+    for more, expected in {"": "ran\ns3cret" * 2, "exec=sh, cat": "ran\ns3cret", "ignore=*.pem": "ran\n"}.items():
+        async with PinfoldBackend(Policy.parse(rules + more), workspace=tmp_path) as backend:
+            assert (await backend.run("./script; sh script", shell=True)).stdout == expected
+
+
+async def test_a_failure_is_not_blamed_on_what_a_login_shell_tries(workspaces):
+    workspace = Workspace(workspaces.backend())
+    assert (await workspace.run(["bash", "--login", "-c", "false"])).stderr == ""
+    assert "expose-ro=/etc/passwd" in (await workspace.run(["cat", "/etc/passwd"])).stderr
+
+
 async def test_python_is_the_applications_and_a_sparse_file_is_refused(workspaces):
     workspace = Workspace(workspaces.backend())
     code = "import msgspec, sys; print(sys.prefix); open('sparse', 'w').truncate(2**29)"

@@ -1,5 +1,6 @@
 """File operations, which run in the sandbox. Content crosses in pieces, through the tool `send` or `receive`."""
 
+import contextlib
 import errno
 import io
 import os
@@ -95,20 +96,47 @@ def remove(path: str, workspace: str) -> None:
 
 
 def pack(send: Callable[[bytes], object], workspace: str, left_out: list[str]) -> None:
-    """As a tar archive that can be unpacked under another path. Pipes and sockets are left out."""
+    """As a tar archive that can be unpacked under another path. Pipes and sockets are left out.
+
+    A background job may be at work. As in GNU tar, a file that vanishes is skipped, and one that shrinks is padded.
+    """
     import tarfile
 
-    def portable(member: tarfile.TarInfo) -> tarfile.TarInfo | None:
+    def add(name: str) -> None:
+        path = os.path.join(workspace, name) if name != "." else workspace
         archive.inodes.clear()  # type: ignore[attr-defined]  # Other backends refuse an archive with a hard link.
-        if member.isdev() or os.path.normpath(member.name) in left_out:
-            return None
-        if member.issym() and _is_within(member.linkname, workspace):
-            member.linkname = os.path.relpath(member.linkname, os.path.join(workspace, os.path.dirname(member.name)))
-        return member
+        member = None if os.path.normpath(name) in left_out else archive.gettarinfo(path, name)
+        if member is None or member.isdev():
+            return
+        if member.issym():
+            if _is_within(member.linkname, workspace):
+                member.linkname = os.path.relpath(member.linkname, os.path.dirname(path))
+            archive.addfile(member)
+        elif member.isdir():
+            archive.addfile(member)
+            with _unlocked(path, member.mode, stat.S_IRUSR | stat.S_IXUSR):
+                for entry in sorted(os.listdir(path)):
+                    with contextlib.suppress(FileNotFoundError):
+                        add(f"{name}/{entry}")
+        else:
+            with _unlocked(path, member.mode, stat.S_IRUSR), open(path, "rb", opener=_open_regular) as file:
+                archive.addfile(member, SimpleNamespace(read=lambda size: file.read(size).ljust(size, b"\0")))
 
     stream: Any = SimpleNamespace(write=send)
     with tarfile.open(fileobj=stream, mode="w|", bufsize=PIECE // 16) as archive:
-        archive.add(workspace, ".", filter=portable)
+        add(".")
+
+
+@contextlib.contextmanager
+def _unlocked(path: str, mode: int, needed: int) -> Iterator[None]:
+    """One `chmod 000` must not cost the whole snapshot."""
+    if is_locked := mode & needed != needed:
+        os.chmod(path, stat.S_IMODE(mode) | needed)
+    try:
+        yield
+    finally:
+        if is_locked:
+            os.chmod(path, stat.S_IMODE(mode))
 
 
 def unpack(receive: Callable[[], bytes], workspace: str) -> None:

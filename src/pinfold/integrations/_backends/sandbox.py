@@ -14,6 +14,8 @@ from typing import Any, NamedTuple, TypeVar
 import msgspec
 
 from pinfold import AsyncInterpreter, Policy, SandBoxCrashError, SandBoxError, SandBoxProtocolError, Template
+from pinfold._facts.system_paths import PROGRAM_FOLDERS, PROGRAM_HELPERS
+from pinfold._policy.rule import Rule
 from pinfold.integrations._backends import inside
 
 T = TypeVar("T")
@@ -23,9 +25,9 @@ MAX_READ = 256 * 2**20
 _COMMANDS_AT_ONCE = 12  # Each takes a worker and usually a shell, and `preset=agent` allows 64 processes.
 _SECONDS_FOR_FILES = 300.0
 _DENIALS_SHOWN = 5
-# Frameworks start login shells. The host's profile is not meant for the sandbox, so its refusal is no news.
-_PROFILE = "/etc/profile"
-_PROFILE_COMPLAINT = f"bash: {_PROFILE}: Permission denied\n".encode()
+# Frameworks start login shells, which try these and do without. To name them would send a model after the wrong cause.
+_TRIED_BY_SHELLS = ("/etc/profile", "/etc/passwd", "/etc/group")
+_PROFILE_COMPLAINT = b"bash: /etc/profile: Permission denied\n"
 
 
 class Finished(NamedTuple):
@@ -42,11 +44,27 @@ def choose_policy(policy: PolicyLike | None) -> Policy:
     return policy if isinstance(policy, Policy) else Policy.load(policy)
 
 
+def _with_own_programs(policy: Policy, workspace: str) -> Policy:
+    """A policy that allows the system's programs also allows `./script.sh`, as the frameworks' agents expect.
+
+    No policy could say so, because it does not know the workspace. The code gains no right: `ld.so` runs any file.
+    """
+    if not policy.allows_system_programs or policy.rules_for("ignore"):  # `exec` on a directory shows all its files.
+        return policy
+    # The first `exec` rule takes the system's programs away, so they are named too.
+    places = [*PROGRAM_FOLDERS, *PROGRAM_HELPERS, f"{sys.prefix}/bin", sys.executable]
+    paths = [*filter(os.path.exists, places), workspace]
+    added = [Rule(("exec", path, "workspace=", "the backend", "", None)) for path in paths]
+    return Policy(
+        rules=[*policy.rules, *added], directory=policy.directory, sources=policy.sources, learning=policy.learning
+    )
+
+
 def text(output: bytes) -> str:
     return output.decode(errors="replace")
 
 
-def not_started(error: OSError) -> Finished:
+def not_started(error: OSError | ValueError) -> Finished:
     is_missing = isinstance(error, FileNotFoundError) and not isinstance(error, SandBoxError)
     return Finished(127 if is_missing else 126, b"", _remark(error))
 
@@ -63,6 +81,7 @@ class Sandbox:
         self._numbers = itertools.count()
         streams = self._streams
         tools = {"transfer": lambda number, *piece: streams[number](*piece)}
+        policy = _with_own_programs(policy, os.path.realpath(workspace))
         self._py = AsyncInterpreter(policy, workspace=workspace, template=template, tools=tools)
         self.workspace = str(self._py.workspace)
         self.is_closed = False
@@ -95,7 +114,8 @@ class Sandbox:
                 raise
             return Finished(128 + signal.SIGKILL, b"", _remark(error))
         stderr = done.stderr.removeprefix(_PROFILE_COMPLAINT)
-        if done.returncode and (denials := [denial for denial in done.denials if denial.target != _PROFILE]):
+        unremarked = [path for path in _TRIED_BY_SHELLS if path.encode() not in stderr]
+        if done.returncode and (denials := [denial for denial in done.denials if denial.target not in unremarked]):
             stderr += b"\n" if stderr and not stderr.endswith(b"\n") else b""
             stderr += b"".join(map(_remark, denials[-_DENIALS_SHOWN:]))
         status = done.returncode if done.returncode >= 0 else 128 - done.returncode
