@@ -8,13 +8,15 @@ import anyio
 import pytest
 from inspect_ai import Task, eval_async
 from inspect_ai.dataset import Sample
-from inspect_ai.model import ModelOutput, ModelUsage, get_model
+from inspect_ai.model import ChatMessageUser, ModelOutput, ModelUsage, get_model
 from inspect_ai.scorer import Score, scorer
 from inspect_ai.solver import generate, use_tools
 from inspect_ai.tool import bash, python
 from inspect_ai.util import OutputLimitExceededError, SandboxUserUnsupportedError, sandbox
 from inspect_ai.util._sandbox import self_check
 from inspect_ai.util._sandbox.registry import registry_find_sandboxenv
+
+from support.manual import blocks
 
 pytestmark = pytest.mark.anyio
 
@@ -130,3 +132,17 @@ async def test_an_evaluation(tmp_path, monkeypatch, provider):
     assert "open text" in refused[0] and f"pinfold: cannot read '{tmp_path}/closed'" in refused[0]
     assert "closed text" not in refused[0] and "profile" not in refused[0] and refused[1] == []
     assert [name for name in os.listdir(tempfile.tempdir) if "sample" in name] == []
+
+
+async def test_the_manuals_example_finds_the_policy_beside_it(tmp_path, monkeypatch):
+    def model(messages, *_):
+        request = ChatMessageUser(content=f"bash: wc -l < names.txt; cat {tmp_path}/open")
+        return scripted(messages if messages[-1].role == "tool" else [request])
+
+    monkeypatch.setenv("INSPECT_DISPLAY", "none")
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "count.py").write_text(*blocks("docs/backends.md", "python", "inspect_ai"))
+    (tmp_path / "pinfold.policy").write_text("preset=agent\nexpose-ro=${POLICY_DIR}/open")
+    (tmp_path / "open").write_text("open text")
+    (log,) = await eval_async("count.py", model=get_model("mockllm/model", custom_outputs=model))
+    assert (log.samples[0].output.completion, log.samples[0].scores["includes"].value) == ("2\nopen text", "C")

@@ -12,6 +12,7 @@ from agents.sandbox import Manifest, SandboxAgent, SandboxRunConfig, errors
 from agents.sandbox.capabilities import Filesystem, Shell
 from agents.sandbox.entries import Dir, File, LocalDir
 from agents.sandbox.manifest import Environment
+from agents.sandbox.session import BaseSandboxSession
 from agents.sandbox.snapshot import LocalSnapshotSpec
 from agents.sandbox.types import User
 from agents.testing import ScriptedModel, assistant_message, function_call
@@ -19,10 +20,12 @@ from openai.types.responses import ResponseCustomToolCall
 
 from pinfold import Policy
 from pinfold.integrations.openai_agents import PinfoldSandboxClient
+from support.manual import blocks
 
 pytestmark = pytest.mark.anyio
 
 PATCH = "*** Begin Patch\n*** Update File: project/add.py\n@@\n-print(2 - 3)\n+print(2 + 3)\n*** End Patch\n"
+COPIED_SCRIPT = "-x" if hasattr(BaseSandboxSession, "_write_with_execute_bits") else "-f"  # Older SDKs drop the mode.
 
 
 @pytest.fixture(scope="module")
@@ -54,7 +57,10 @@ async def test_an_agent_mends_a_project(tmp_path, monkeypatch, provider):
     model = ScriptedModel(
         [
             [ResponseCustomToolCall(type="custom_tool_call", name="apply_patch", call_id="patch", input=PATCH)],
-            [command("test -x add.py && python add.py", workdir="project"), command("echo $GREETING; pwd")],
+            [
+                command(f"test {COPIED_SCRIPT} add.py && python add.py", workdir="project"),
+                command("echo $GREETING; pwd"),
+            ],
             [command(f"cat {tmp_path}/secret"), command("sleep 600", yield_time_ms=50)],
             [assistant_message("done")],
         ]
@@ -179,3 +185,11 @@ async def test_what_a_manifest_cannot_ask_for():
     for fields, reason in [({"root": "/app"}, "workspace="), ({"users": [User(name="other")]}, "one user")]:
         with pytest.raises(ValueError, match=reason):
             await PinfoldSandboxClient().create(manifest=Manifest(**fields))
+
+
+async def test_the_manuals_example(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))  # Where the SDK keeps snapshots unless it is told otherwise.
+    exec(*blocks("docs/backends.md", "python", "PinfoldSandboxClient"), page := {})
+    model = ScriptedModel([[command("wc -l names.txt")], [assistant_message("Two.")]])
+    assert await page["answer"]("How many lines?", model) == "Two."
+    assert "2 names.txt" in str(model.calls[-1].input)

@@ -19,6 +19,7 @@ from pydantic_ai.workspaces.conformance import WorkspaceBackendSuite
 
 from pinfold import Policy
 from pinfold.integrations.pydantic_ai import PinfoldBackend, PinfoldWorkspaces
+from support.manual import blocks
 
 pytestmark = pytest.mark.anyio
 
@@ -129,7 +130,7 @@ async def test_links_lead_only_where_the_policy_allows(tmp_path, provider):
 
 
 async def test_limits_and_refusals_are_told(tmp_path):
-    policy = Policy.parse("exec=sh, sleep\nlimit-output=1000\nlimit-file-size=1MB")
+    policy = Policy.parse("exec=sh, sleep\nlimit-output=1000\nlimit-file-size=1MB\nlimit-cpu=1s")
     async with PinfoldBackend(policy, workspace=tmp_path / "work") as backend:
         workspace = Workspace(backend)
         refused = await workspace.run(["ls"])
@@ -142,6 +143,8 @@ async def test_limits_and_refusals_are_told(tmp_path):
         with pytest.raises(OSError, match="too large"):
             await workspace.write_bytes("large", bytes(2**21))
         assert (await workspace.run("kill -9 $PPID", shell=True)).exit_code == 137
+        stopped = await workspace.run("while :; do :; done", shell=True)
+        assert stopped.exit_code == 137 and "limit-cpu=1s" in stopped.stderr
         await workspace.write_text("a/b.txt", "files need no program and no import")
         assert [entry.size for entry in await workspace.list_dir("a")] == [35]
 
@@ -182,3 +185,20 @@ async def test_only_idle_sandboxes_make_room(tmp_path):
         assert "mark" in (await waiting).stdout
         await second.run(["true"])
         assert (await first.run("ls . $TMPDIR/mark", shell=True)).stdout == ".:\npipe\n"
+
+
+def test_many_commands_at_once_in_one_event_loop_after_another(tmp_path):
+    async def many():
+        results = await asyncio.gather(*(backend.run(["echo", str(number)]) for number in range(14)))
+        return [int(result.stdout) for result in results]
+
+    backend = PinfoldBackend(workspace=tmp_path)
+    assert asyncio.run(many()) == asyncio.run(many()) == list(range(14))
+    asyncio.run(backend.stop())
+
+
+async def test_the_manuals_example(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    exec(*blocks("docs/backends.md", "python", "pydantic_ai"), page := {})
+    assert await page["answer"]("echo tea | tee names.txt", FunctionModel(scripted)) == "tea\n"
+    assert len(list(tmp_path.glob("workspaces/*/names.txt"))) == 1

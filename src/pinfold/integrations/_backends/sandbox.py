@@ -86,7 +86,7 @@ class Sandbox:
         self.workspace = str(self._py.workspace)
         self.is_closed = False
         self._environment: dict[str, str] | None = None
-        self._commands = asyncio.Semaphore(_COMMANDS_AT_ONCE)
+        self._commands: dict[object, asyncio.Semaphore] = {}  # For the latest event loop. It works in no other.
 
     async def start(self) -> dict[str, str]:
         """Returns what is added to the environment of commands: `python` is the application's, with its packages."""
@@ -106,8 +106,11 @@ class Sandbox:
     ) -> Finished:
         """Raises OSError if the program cannot be started. The stderr of a failure ends with what was refused."""
         env = {**await self.start(), **(env or {})}
+        loop = asyncio.get_running_loop()
+        places = self._commands.get(loop) or asyncio.Semaphore(_COMMANDS_AT_ONCE)
+        self._commands = {loop: places}
         try:
-            async with self._commands:
+            async with places:
                 done = await self._py.exec(command, stdin=stdin, timeout=timeout, cwd=cwd, env=env, concurrent=True)
         except SandBoxCrashError as error:  # A limit has ended it, or it has killed the process that waited for it.
             if self.is_closed:
