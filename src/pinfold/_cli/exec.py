@@ -89,6 +89,10 @@ def _notices(policy: "Policy", target: "CommandTarget", *, is_learning: bool) ->
 
 def _python_keys(policy: "Policy") -> str:
     """Those that someone wrote, and that only the Python layer enforces."""
-    written = [rule.key for rule in policy.rules if not rule.origin.startswith("built-in policy")]
-    keys = dict.fromkeys(key for key in written if key.startswith(("python-", "eval-")) and policy.python_layer)
+    from pinfold._facts.policy_files import BUILT_IN
+
+    rules = [rule for rule in policy.rules if rule.key.startswith(("python-", "eval-")) and policy.python_layer]
+    if [rule.text for rule in rules] == BUILT_IN.splitlines():  # `--ask` copies these into a new policy file.
+        rules = []
+    keys = dict.fromkeys(rule.key for rule in rules if not rule.origin.startswith("built-in policy"))
     return " and ".join([*keys, *(["isolate"] if policy.rules_for("isolate") else [])])

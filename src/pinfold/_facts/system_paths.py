@@ -7,7 +7,7 @@ READABLE = {
     "CA certificates": (
         "/etc/ssl/certs /etc/ssl/cert.pem /etc/ssl/openssl.cnf /etc/pki/tls/certs /etc/pki/tls/openssl.cnf "
         "/etc/pki/ca-trust /etc/crypto-policies /etc/ca-certificates /usr/share/ca-certificates "
-        "/usr/share/crypto-policies /usr/local/share/ca-certificates"
+        "/usr/share/crypto-policies /usr/local/share/ca-certificates /etc/gnutls/config"
     ),
     "time zones": "/usr/share/zoneinfo /etc/localtime /etc/timezone",
     "locales": "/usr/share/locale /usr/share/i18n /etc/locale.alias",

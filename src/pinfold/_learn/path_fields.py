@@ -25,7 +25,7 @@ class PathFields:
     def __init__(self, seen: Observations, directory: str, policy_file: str) -> None:
         """`directory` is the one in which the run started."""
         self._directory = directory
-        self._policy_directory = os.path.dirname(policy_file)
+        self._policy_file = policy_file
         # These four also cover the directories above each path, since a rule may name one of those.
         self._named_relatively: set[str] = set()
         self._named_relatively_by_python: set[str] = set()
@@ -45,9 +45,9 @@ class PathFields:
         name = self._through_links(path)
         if name != path and any(is_within(name, other) for other in writable if other != path):
             name = path
-        if resolve(self._policy_directory) == self._directory and not self._stays_in_place(path):
+        if resolve(os.path.dirname(self._policy_file)) == self._directory and not self._stays_in_place(path):
             return portable_path(name, self._directory, home())
-        return self._from_any_directory(name)
+        return from_any_directory(name, self._directory, self._policy_file)
 
     def _note(self, path: str, given: str, access: Access) -> None:
         name = os.path.normpath(os.path.join(self._directory, given))
@@ -88,18 +88,21 @@ class PathFields:
             return False
         return path in self._named_absolutely or not self._entered_absolutely.isdisjoint(lineage(path))
 
-    def _from_any_directory(self, name: str) -> str:
-        policy_directory = resolve(self._policy_directory)
-        project = policy_directory
-        if not is_within(name, project) and is_within(name, self._directory):
-            project = os.path.commonpath([policy_directory, self._directory])
-        is_nearer_home = is_within(name, home() or "\0") and is_within(home(), project)
-        relative = os.path.relpath(name, policy_directory)
-        # The parser takes `..` by the letter, which leads elsewhere if the policy's directory is named through a link.
-        leads_there = resolve(os.path.normpath(f"{self._policy_directory}/{relative}")) == resolve(name)
-        if not is_within(name, project) or is_broad(project, "") or is_nearer_home or not leads_there:
-            return portable_path(name, "", home())
-        return quote("." if relative == "." else f"./{relative}").replace(".", "${POLICY_DIR}", 1)
+
+def from_any_directory(name: str, directory: str, policy_file: str) -> str:
+    """A field that leads to `name` wherever the next run starts. This run started in `directory`."""
+    named_directory = os.path.dirname(policy_file)
+    policy_directory = resolve(named_directory)
+    project = policy_directory
+    if not is_within(name, project) and is_within(name, directory):
+        project = os.path.commonpath([policy_directory, directory])
+    is_nearer_home = is_within(name, home() or "\0") and is_within(home(), project)
+    relative = os.path.relpath(name, policy_directory)
+    # The parser takes `..` by the letter, which leads elsewhere if the policy's directory is named through a link.
+    leads_there = resolve(os.path.normpath(f"{named_directory}/{relative}")) == resolve(name)
+    if not is_within(name, project) or is_broad(project, "") or is_nearer_home or not leads_there:
+        return portable_path(name, "", home())
+    return quote("." if relative == "." else f"./{relative}").replace(".", "${POLICY_DIR}", 1)
 
 
 def _links_out_of(directory: str) -> dict[str, str]:

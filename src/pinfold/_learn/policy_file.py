@@ -1,19 +1,23 @@
-"""Adds lines to the end of a policy file, in its own encoding and line endings, and all at once."""
+"""Adds lines to a policy file, in its own encoding and line endings, and all at once."""
 
 import contextlib
 import fcntl
+import io
 import os
 import stat
 import time
 from collections.abc import Iterator
 
 from pinfold._errors import ConfigSyntaxError, SandBoxError
+from pinfold._facts.links import resolve
 from pinfold._facts.policy_files import BUILT_IN, parser_in
+from pinfold._learn.path_fields import from_any_directory
 from pinfold._learn.render import sections
 from pinfold._policy import Policy, Rule
 from pinfold._policy.language.parser import MAX_SIZE, encoding_of
 
 _TRIES_FOR_THE_LOCK, _PAUSE = 100, 0.02
+_GRANTED = "granted at the prompt"
 
 
 class PolicyFile:
@@ -33,11 +37,19 @@ class PolicyFile:
     def text(self) -> str:
         return self._content.decode(encoding_of(self._content))
 
+    @property
+    def lines(self) -> list[str]:
+        """As the parser counts them, each with its ending."""
+        return io.StringIO(self.text, newline="").readlines()
+
     def append(self, lines: list[str]) -> None:
-        text = self.text
-        newline = "\r\n" if "\r\n" in text else "\n"
-        unfinished = newline if text and not text.endswith(("\n", "\r")) else ""
-        self._replace(self._content + (unfinished + newline.join([*lines, ""])).encode(encoding_of(self._content)))
+        self.write([*self.lines, *lines])
+
+    def write(self, lines: list[str]) -> None:
+        """A line that has no ending gets the file's own."""
+        newline = next((each for each in ("\r\n", "\n", "\r") if each in self.text), "\n")
+        text = "".join(line if line.endswith(("\n", "\r")) else line + newline for line in lines)
+        self._replace(text.encode(encoding_of(self._content)))
 
     def _replace(self, content: bytes) -> None:
         if len(content) > MAX_SIZE:
@@ -94,21 +106,39 @@ def current_policy(name: str, directory: str) -> Policy:
 
 def add_granted_rule(name: str, path: str, rule: Rule, policy: Policy) -> None:
     """For the answer "always". `path` is where `name` led at the start of the run, and `policy` has the rule."""
+    if any(os.path.exists(each) and not os.path.isfile(each) for each in (name, path)):
+        raise SandBoxError("it is not a regular file")
     with editing(path, patiently=False) as file:
         if any(each.meaning == rule.meaning for each in current_policy(name, policy.directory).rules):
             return
         if file.exists and not os.access(path, os.W_OK):
             raise SandBoxError("it is not writable")
-        lines = sections([(rule, "granted at the prompt")], policy, file.text)
-        if not file.exists:  # The new file takes the place of the built-in policy.
-            lines[:0] = ["# What the built-in policy allows.", *BUILT_IN.splitlines()]
-        elif not file.text.strip() or _ends_with_rule_like(file.text, rule):
-            lines = lines[1:]
-        file.append(lines)
+        # A new file takes the place of the built-in policy.
+        lines = file.lines if file.exists else ["# What the built-in policy allows.", *BUILT_IN.splitlines()]
+        rule = _as_learned(rule, name, policy.directory)
+        _, heading, row = sections([(rule, _GRANTED)], policy, "")
+        lines = _with_row(lines, heading, row)
+        if rule.key == "expose-rw":  # An earlier answer's rule for reading the same path is of no use now.
+            earlier = f"expose-ro={rule.text.partition('=')[2]}    # {_GRANTED}"
+            lines = [line for line in lines if not line.startswith(earlier)]
+        file.write(lines)
 
 
-def _ends_with_rule_like(text: str, rule: Rule) -> bool:
-    return text.splitlines()[-1].startswith("expose-" if rule.key.startswith("expose-") else rule.key + "=")
+def _as_learned(rule: Rule, policy_file: str, directory: str) -> Rule:
+    """A policy that is kept elsewhere may be used from any directory, and `./` would then grant another path."""
+    is_path = rule.key in ("expose-ro", "expose-rw", "exec") and rule.value.startswith("/")
+    if not is_path or resolve(os.path.dirname(policy_file)) == directory:
+        return rule
+    return Rule((*rule[:2], f"{rule.key}={from_any_directory(rule.value, directory, policy_file)}", *rule[3:]))
+
+
+def _with_row(lines: list[str], heading: str, row: str) -> list[str]:
+    """The row goes at the end of its section, or into a new one."""
+    texts = [line.lstrip("\ufeff").strip() for line in lines]
+    if heading not in texts:
+        return [*lines, *([""] if texts and texts[-1] else []), heading, row]
+    end = [*texts, ""].index("", texts.index(heading))
+    return [*lines[:end], row, *lines[end:]]
 
 
 def _keep_owner(descriptor: int, status: os.stat_result) -> None:

@@ -186,7 +186,7 @@ class _Supervisor:
         elif job.asks and self._launcher:
             from pinfold._os.supervisor.asking.terminal import TerminalVoice
 
-            self._voice = TerminalVoice(policy.sources[0], self._launcher.orders, self._umask)
+            self._voice = TerminalVoice(policy.sources[0], self._launcher.orders, self._umask, self._carries_output)
         if limits_of(policy) and capabilities_of(policy).confines:
             from pinfold._os.supervisor.limits.enforcement import Limits
 
@@ -194,6 +194,9 @@ class _Supervisor:
                 policy, capabilities_of(policy), self._loop, self._records, self._application is not None
             )
             self.limits.prepare(recipe)
+
+    def _carries_output(self) -> bool:
+        return self.limits is not None and self.limits.has_output_for_terminal()
 
     def _start_parts(self, started: starting.Started) -> None:
         job, loop, tree = self._job, self._loop, started.tree

@@ -8,6 +8,8 @@ on the copy of the arguments that the question was about.
     requests     the Python layer's way to have a refusal looked at, before it raises
     freezing     stops every confined thread for the time of a question
     terminal     asks the person at the terminal
+    foreground   borrows the terminal from the job, and gives it back
+    screen       words and draws the question for the terminal
     application  asks the application
 
 A question is the one thing for which the supervisor's loop blocks. That is safe because the sandbox is frozen

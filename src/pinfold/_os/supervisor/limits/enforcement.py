@@ -281,6 +281,9 @@ class Limits:
 
     # The end
 
+    def has_output_for_terminal(self) -> bool:
+        return "limit-output" in self._amounts and self._output.is_due_on_terminal()
+
     def _finish_output(self) -> None:
         outcome = self._loop.outcome
         if self._output.finish(patiently=outcome is not None and outcome.denial is None and outcome.status >= 0):
