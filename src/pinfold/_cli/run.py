@@ -105,7 +105,7 @@ def _policy(options: dict[str, str], rules: list[str], beside: list[str] | None)
 
 
 def _can_ask(policy: "Policy", *, is_learning: bool) -> bool:
-    from pinfold._policy.capabilities import CAPABILITIES, capabilities_of
+    from pinfold._policy.capabilities import capabilities_of
 
     provider = capabilities_of(policy)
     if is_learning:
@@ -121,7 +121,7 @@ def _can_ask(policy: "Policy", *, is_learning: bool) -> bool:
     except OSError:
         say("there is no terminal to ask on, so every answer is no")
         return False
-    if provider.strength > CAPABILITIES["auto"].strength:  # Only `auto` may mount more than the policy exposes.
+    if provider.mounts_only_what_is_exposed:
         hidden = f"os-sandbox={policy.provider} hides the files and programs that the policy does not name"
         say(f"{hidden}, so they are not asked about; to be asked, use --os-sandbox=auto")
     return provider.confines

@@ -4,6 +4,8 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from pinfold._policy.policy import Policy
 
+_AUTO_STRENGTH = 3
+
 
 class Capabilities:
     __slots__ = ("confines", "has_kernel", "has_namespaces", "name", "strength")
@@ -15,11 +17,16 @@ class Capabilities:
         self.has_kernel = has_kernel  # Landlock, seccomp and the supervisor hold the rules.
         self.has_namespaces = has_namespaces  # Paths and processes outside the policy may be out of sight.
 
+    @property
+    def mounts_only_what_is_exposed(self) -> bool:
+        """`auto` is weaker just because it may mount more."""
+        return self.strength > _AUTO_STRENGTH
+
 
 CAPABILITIES = {
     each.name: each
     for each in (
-        Capabilities("auto", 3, confines=True, has_kernel=True, has_namespaces=True),
+        Capabilities("auto", _AUTO_STRENGTH, confines=True, has_kernel=True, has_namespaces=True),
         Capabilities("landlock", 2, confines=True, has_kernel=True, has_namespaces=False),
         Capabilities("unshare", 4, confines=True, has_kernel=True, has_namespaces=True),
         Capabilities("bwrap", 4, confines=True, has_kernel=True, has_namespaces=True),
