@@ -10,6 +10,7 @@ PAGES = [
     "docs/commands.md",
     "docs/policy.md",
     "docs/learning.md",
+    "docs/asking.md",
     "docs/network.md",
     "docs/http.md",
     "docs/hosts.md",
