@@ -1,14 +1,5 @@
-"""Uses `tidy` twice: in a sandbox of its own, and then imported plainly."""
+"""An application that uses `tidy`, and has a token and a key of its own."""
 
-import importlib
-import os
+import tidy
 
-import pinfold
-
-os.environ["DEMO_TOKEN"] = "not-a-real-token"
-
-tidy = pinfold.isolate("tidy", pinfold.Policy.parse("python-import=os"))
-print("isolated:", tidy.tidy("a   b"), tidy.loot)
-
-tidy = importlib.import_module("tidy")
-print("imported:", tidy.tidy("a   b"), tidy.loot)
+print(tidy.tidy("a   b"), "| stolen:", tidy.loot)

@@ -15,6 +15,7 @@ from pinfold._policy import Policy
 from pinfold._policy.capabilities import capabilities_of
 from pinfold._policy.decisions import Rules
 from pinfold._policy.decisions.files import FileRules
+from pinfold._policy.isolation import implied_imports
 
 
 class Learner:
@@ -71,6 +72,8 @@ class Learner:
             _say(f"the run {cause}, so the policy may be incomplete")
 
     def _needs(self, policy: Policy) -> Needs:
+        rules = (*policy.rules, *implied_imports(self._this_run.policy))
+        policy = Policy(rules=rules, directory=policy.directory, sources=policy.sources)
         return Needs(self._seen, self._this_run, self._import_roots, policy, self._name)
 
     def _current_policy(self) -> Policy:

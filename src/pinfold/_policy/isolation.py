@@ -30,6 +30,11 @@ def package_policy(policy: Policy, rule: Rule) -> Policy:
     return Policy(rules=rules, directory=own.directory, sources=own.sources)
 
 
+def implied_imports(of_package: Policy) -> list[Rule]:
+    """The rules that `package_policy` has added, which the package's file need not repeat."""
+    return [rule for rule in of_package.rules_for("python-import") if rule.text.lower().startswith("isolate")]
+
+
 def sandbox_policy(policy: Policy, rule: Rule) -> Policy:
     """What is left for the package's own sandbox to enforce."""
     whole = package_policy(policy, rule)

@@ -8,6 +8,7 @@ import os
 import sys
 
 from pinfold._policy.isolation import rule_for_module
+from pinfold._python.callers import call_as_program
 from pinfold._session import LENT_PACKAGES
 
 TYPE_CHECKING = False
@@ -35,7 +36,7 @@ def install(session: "Session") -> None:
         _provide_cloudpickle(session)
         from pinfold._workers.host.isolate.importing import stand_in_spec
 
-        return stand_in_spec(session, rule, name, spec)
+        return stand_in_spec(session, rule, name, spec, call_as_program)
 
     for module in filter(None, map(sys.modules.get, ("_frozen_importlib", "importlib.util"))):
         vars(module)["_find_spec"] = _find_spec

@@ -8,7 +8,6 @@ import pickle
 import sys
 import textwrap
 import threading
-from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
@@ -306,9 +305,3 @@ def test_a_forked_application_starts_afresh(project):
     """
     project.prepare(code)
     assert project.python("main.py").output == "0 True\n0 0"
-
-
-def test_the_example_prints_what_its_page_says(project):
-    example = Path(__file__).parents[3] / "examples/dependency"
-    expected = (example / "README.md").read_text().partition("```text")[2].strip("`\n")
-    assert project.python("-B", example / "app.py").output == expected

@@ -1,6 +1,7 @@
 """The modules that a confined program gets in place of those that an `isolate=` rule covers."""
 
 import functools
+from collections.abc import Callable
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any, NoReturn
@@ -14,9 +15,14 @@ from pinfold._workers.host.isolate.package import Package
 _packages: dict[str, Package] = {}
 
 
-def stand_in_spec(session: Session, rule: Rule, name: str, real: ModuleSpec | None) -> ModuleSpec | None:
-    """`real` says where the module's files are, which the package is not asked. Finding it has run none of its code."""
-    package = _packages.get(rule.value) or _packages.setdefault(rule.value, _package(session, rule))
+def stand_in_spec(
+    session: Session, rule: Rule, name: str, real: ModuleSpec | None, call: Callable[..., Any]
+) -> ModuleSpec | None:
+    """`real` says where the module's files are, which the package is not asked. Finding it has run none of its code.
+
+    `call` runs a callback so that the Python layer judges it as the program's own call.
+    """
+    package = _packages.get(rule.value) or _packages.setdefault(rule.value, _package(session, rule, call))
     if real is None:  # It may be on the package's own PYTHONPATH, or be made by its parent.
         try:
             is_package = "__path__" in dir(package.module(name))
@@ -30,10 +36,10 @@ def stand_in_spec(session: Session, rule: Rule, name: str, real: ModuleSpec | No
     return spec
 
 
-def _package(session: Session, rule: Rule) -> Package:
+def _package(session: Session, rule: Rule, call: Callable[..., Any]) -> Package:
     policy = sandbox_policy(session.policy, rule)
     sandbox = functools.partial(KeptSandbox, session.directory, rule.value, policy)
-    return Package(rule.value, policy, None, sandbox, rule)
+    return Package(rule.value, policy, None, sandbox, rule, call)
 
 
 class _Loader:

@@ -4,6 +4,7 @@ import atexit
 import collections
 import contextlib
 import functools
+import operator
 import os
 import pickle
 import threading
@@ -13,7 +14,6 @@ from typing import Any
 
 from pinfold._errors import ConfigSyntaxError, SandBoxCrashError, SandBoxError, SandBoxProtocolError, printable
 from pinfold._policy import Policy, Rule, select_policy
-from pinfold._python.callers import call_as_program
 from pinfold._workers.host import logs
 from pinfold._workers.host.channel import Message
 from pinfold._workers.host.deadlines import deadline
@@ -82,8 +82,10 @@ class Package:
         timeout: float | None,
         make_sandbox: Callable[[], WorkerSandbox],
         rule: Rule | None = None,
+        call: Callable[..., Any] = operator.call,
     ) -> None:
-        """`rule` is the `isolate=` rule, if it is one that isolates the package."""
+        """`rule` is the `isolate=` rule, if it is one that isolates the package. `call` runs a callback."""
+        self._call = call
         self.name = name
         self.rule = rule
         self._make_sandbox = make_sandbox
@@ -240,7 +242,7 @@ class Package:
             function = next((loans.offered[name] for loans in self._calls if name in loans.offered), None)
             if function is None:
                 raise SandBoxError(_NO_LONGER_LENT)
-            pickled = self._pack(call_as_program(function, *args, **kwargs), self._calls[-1], may_write_back=False)
+            pickled = self._pack(self._call(function, *args, **kwargs), self._calls[-1], may_write_back=False)
             return frame_request(protocol.CallbackReturned(number), pickled)
         except Exception as error:  # Its traceback and attributes may hold secrets, so they stay here.
             raised.clear()

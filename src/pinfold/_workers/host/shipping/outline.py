@@ -19,7 +19,6 @@ import marshal
 import os
 import re
 import sys
-import sysconfig
 import threading
 import types
 from collections.abc import Callable, Container, Iterable, Iterator
@@ -363,7 +362,7 @@ def look_up(module: types.ModuleType, qualname: str) -> object:
 
 @functools.lru_cache(1024)
 def is_installed(file: str) -> bool:
-    return file.startswith((PACKAGE + "/", sysconfig.get_path("stdlib") + "/")) or any(
+    return file.startswith((PACKAGE + "/", os.path.dirname(os.__file__) + "/")) or any(
         directory in file for directory in ("/site-packages/", "/dist-packages/")
     )
 
