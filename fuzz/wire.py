@@ -111,8 +111,8 @@ MESSAGES = [
     (Answer.CALLBACK, (1, "tool", (1,), {"a": 1})),
     (RUN, (1, "1", describe(KeyError(1)), [DENIAL.to_data()], [{"image/png": b"\x89PNG\r\n\x1a\n"}], False)),
     (RUN, ([1], None, None, [], [{"text/plain": "", "text/html": "a"}], True)),
-    (OPERATION, ([HANDLE, {TEXT_HANDLE: {HANDLE}}, CLASS], None, [(b"new", 1)])),
-    *((OPERATION, (None, (describe(error), CLASS, HANDLE, 0), [(None, 0)])) for error in ERRORS[:3]),
+    (OPERATION, ([HANDLE, {TEXT_HANDLE: {HANDLE}}, CLASS], None, [(b"new", 1)], ["list"])),
+    *((OPERATION, (None, (describe(error), CLASS, HANDLE, 0), [(None, 0)], [])) for error in ERRORS[:3]),
     (PACKAGE_CALLBACK, (1, "callback", (HANDLE,), {"a": TEXT_HANDLE})),
 ]
 PARTS = [None, True, -1, 0, 2**63, 2**200, float("nan"), "", "\0", "\udc80", "module", "builtins", "__class__", b""]

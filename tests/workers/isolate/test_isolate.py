@@ -8,8 +8,11 @@ import pickle
 import sys
 import textwrap
 import threading
+import warnings
+from pathlib import Path
 from xml.etree import ElementTree
 
+import numpy
 import pytest
 
 import pinfold
@@ -52,6 +55,7 @@ PACKAGE = """
 
     def use(value, method, *args): return getattr(value, method)(*args)
     def apply(function, *args): return function(*args)
+    def draw_on(box, boxes): box.items.append(1); boxes[0].items.append(2)
     def echo(value): return value
     def parse(line): raise ParseError(line)
     def count(): return len(living)
@@ -100,6 +104,32 @@ def test_data_crosses_by_value_and_the_package_stays_outside(toy, capsys, caplog
     assert json.dumps([point, mode]) == json.dumps(pickle.loads(pickle.dumps([point, mode]))) == "[[1, 2], 2]"
     toy.speak()
     assert (capsys.readouterr().out, caplog.messages) == ("said\n", ["logged"])
+
+
+def test_a_change_to_the_copy_of_an_argument_is_not_lost_quietly():
+    class Target:
+        def start(self):
+            self.inner.seen = True
+
+    toy, target = isolate("toy", POLICY, timeout=20), Target()
+    target.inner = Target()
+    with warnings.catch_warnings(action="error"):
+        box = toy.Box()
+        toy.draw_on(box, [box])
+        toy.echo([{"a": target}, numpy.zeros(2), Path("a")])
+        toy.keep(target)
+        toy.use([1], "count", 1)
+    changes = {
+        "Target": lambda: toy.use_kept("start"),
+        "list": lambda: toy.use([2, 1], "sort"),
+        "dict": lambda: toy.use({}, "setdefault", 1),
+        "ndarray": lambda: toy.use(numpy.zeros(2), "fill", 1),
+    }
+    for name, change in changes.items():
+        with pytest.warns(RuntimeWarning, match=f"changed its copy of a '{name}'") as caught:
+            for _ in range(8):
+                change()
+        assert [warning.filename for warning in caught] == [__file__]
 
 
 def test_a_handle_behaves_as_its_object(toy):
@@ -255,7 +285,10 @@ def test_after_a_crash_or_a_hang_the_next_call_works_and_old_handles_are_gone():
         toy.parse(1)
 
 
-@pytest.mark.parametrize("answer", [(0, None), (0, (None, ({}, 1, 2, 3), [])), (4, (1, 2)), (2, None), (9, None)])
+@pytest.mark.parametrize(
+    "answer",
+    [(0, None), (0, (None, ({}, 1, 2, 3), [], [])), (0, (1, None, [], [1])), (4, (1, 2)), (2, None), (9, None)],
+)
 def test_a_forged_answer_is_a_protocol_error(answer):
     toy = isolate("toy", POLICY, timeout=20)
     with pytest.raises(pinfold.SandBoxProtocolError):

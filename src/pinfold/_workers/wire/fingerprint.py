@@ -31,22 +31,24 @@ def is_simple(value: object) -> bool:
 
 def fingerprint(value: object, module: str, *, deep: bool) -> bytes | None:
     """None if the value is too large to tell, or shows nothing of its state, as a generator or a connection does."""
-    walk = _Walk(module, deep)
-    try:
-        digest = walk.digest(value)
-    except Exception:  # Such as a dict that another thread is changing.
-        return None
-    return None if digest == _UNKNOWN else digest
+    return Walk(module, deep).fingerprint(value)
 
 
 _UNKNOWN = b"?"
 
 
-class _Walk:
+class Walk:
     def __init__(self, module: str, deep: bool) -> None:
         self._module = module
         self._deep = deep
         self._digests: dict[int, tuple[bytes, object]] = {}  # The object is kept so that its id stays its own.
+
+    def fingerprint(self, value: object) -> bytes | None:
+        try:
+            digest = self.digest(value)
+        except Exception:  # Such as a dict that another thread is changing.
+            return None
+        return None if digest == _UNKNOWN else digest
 
     def digest(self, value: Any) -> bytes:
         if self._deep and type(value) is dict and not value:
@@ -57,11 +59,11 @@ class _Walk:
             if len(self._digests) > _MAX_OBJECTS:
                 raise OverflowError
             self._digests[id(value)] = b"itself", value
-            content = self._content(value)
+            content = self.content(value)
             self._digests[id(value)] = _UNKNOWN if content is None else blake2b(content).digest()[:16], value
         return self._digests[id(value)][0]
 
-    def _content(self, value: Any) -> bytes | memoryview | None:
+    def content(self, value: Any) -> bytes | memoryview | None:
         cls = type(value)
         if issubclass(cls, (list, tuple, collections.deque)):
             return self._join(value)
@@ -77,7 +79,7 @@ class _Walk:
         if issubclass(cls, type):
             return self.digest(_class_data(value)) if value.__module__ == self._module else None
         if cls is types.SimpleNamespace or cls.__module__ == self._module or hasattr(cls, "__dataclass_fields__"):
-            return self.digest(_instance_data(value))
+            return self.digest(instance_data(value))
         return self._state(value) if self._deep else None
 
     def _state(self, value: Any) -> bytes | None:
@@ -105,7 +107,7 @@ def _class_data(cls: type) -> dict[str, object]:
     }
 
 
-def _instance_data(instance: object) -> dict[str, object]:
+def instance_data(instance: object) -> dict[str, object]:
     cls = type(instance)
     slots = [name for base in cls.__mro__ for name, it in vars(base).items() if type(it) is types.MemberDescriptorType]
     data = {name: getattr(instance, name, None) for name in slots if not name.startswith("__")}

@@ -12,6 +12,7 @@ from typing import Any
 from pinfold._errors import SandBoxError, SandBoxProtocolError
 from pinfold._python.callers import call_as_program
 from pinfold._workers.guest.isolate import files
+from pinfold._workers.guest.isolate.copies import Copy, Watcher, copies_among
 from pinfold._workers.guest.isolate.objects import ByReference, Objects
 from pinfold._workers.guest.link import Pickled, unpickle
 from pinfold._workers.guest.logs import Forwarder
@@ -34,6 +35,7 @@ class _Service:
         self.handlers: dict[type, Handler] = {isolate.Import: self._import, isolate.Operate: self._operate}
         self._worker = worker
         self._objects = Objects(unknown_outside)
+        self._watcher = Watcher()
         self._log = Forwarder(lambda record: worker.link.send(Answer.LOG, tuple(record)), lambda: worker.owns_channel)
         self._numbers = itertools.count()
         self._thread = _thread.get_ident()
@@ -51,19 +53,31 @@ class _Service:
         self._packages = {name.partition(".")[0] for name in request.package.split(",")}
         for module in request.modules:
             __import__(module)
-        return self._objects.encode(Answer.RESULT, (None, None, []))
+        return self._objects.encode(Answer.RESULT, (None, None, [], []))
 
     def _operate(self, request: isolate.Operate, pickled: Pickled) -> Parts:
         self._log.adopt(request.levels)
         buffers: list[tuple[Any, bytes | str]] = []
+        copies: list[Copy] = []
+        theirs: set[int] = set()
         value = failure = None
+
+        def own_object(number: int) -> object:
+            theirs.add(number)
+            return self._objects.get(number)
+
         try:
-            constructors = self._constructors | {isolate.BufferOf.__name__: functools.partial(_buffer, buffers)}
+            constructors = self._constructors | {
+                isolate.BufferOf.__name__: functools.partial(_buffer, buffers),
+                isolate.ObjectOf.__name__: own_object,
+            }
             try:
                 target = (self._objects.get if len(request.target) == 1 else self._follow)(*request.target)
                 args, kwargs = unpickle(pickled, constructors)
             finally:
                 self._objects.release(request.released)
+            if request.method == "__call__":
+                copies = copies_among((*args, *kwargs.values()), theirs)
             value = self._apply(request.method, target, args, kwargs)
         except Exception as error:
             callback = self._raised[1] if error is self._raised[0] else -1
@@ -73,7 +87,7 @@ class _Service:
         for buffer, before in buffers:
             buffer.is_connected, content = False, buffer.getvalue()
             states.append((None if content == before else content, buffer.tell()))
-        return self._objects.encode_first(Answer.RESULT, value, failure, states)
+        return self._objects.encode_first(Answer.RESULT, value, failure, states, self._watcher.changed(copies))
 
     def _apply(self, method: str, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> object:
         if method == "__call__":

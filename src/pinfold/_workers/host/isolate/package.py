@@ -8,6 +8,7 @@ import operator
 import os
 import pickle
 import threading
+import warnings
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -46,7 +47,8 @@ from pinfold._workers.wire.tables import Tables
 
 _SERVICE = "pinfold._workers.guest.isolate.service"
 _SHUTDOWN_SECONDS = 5.0
-_MAX_NAME = 200
+_MAX_NAME, _MAX_WARNINGS = 200, 8
+_FRAMES_TO_THE_CALLER = 5
 # Python makes these calls by itself, as in `result in (None, function)`, so they lend nothing.
 _COMPARISONS = frozenset(f"__{name}__" for name in "eq ne lt le gt ge".split())
 _NO_LONGER_LENT = (
@@ -212,11 +214,13 @@ class Package:
         if message.kind == protocol.Answer.ERROR:
             value_of(message, None, self._policy)
         match self._with_handles(message):
-            case (value, None, list(buffers)):
+            case (value, None, list(buffers), list(changed)):
                 loans.write_back(buffers)
+                self._warn_of_changes(changed)
                 return value
-            case (_, (dict(description), type() as cls, handle, int(callback)), list(buffers)):
+            case (_, (dict(description), type() as cls, handle, int(callback)), list(buffers), list(changed)):
                 loans.write_back(buffers)
+                self._warn_of_changes(changed)
                 error = raised.pop(callback, None) or self._exceptions.rebuild(description, cls, handle)
                 name_limit(error, self._policy)
                 if self.rule and vars(error).get("__sandbox_denials__"):
@@ -226,6 +230,17 @@ class Package:
                 finally:
                     del error  # Its traceback holds this frame, and the cycle would keep the arguments' objects alive.
         raise self._broken("result")
+
+    def _warn_of_changes(self, class_names: list[object]) -> None:
+        for name in class_names[:_MAX_WARNINGS]:
+            if type(name) is not str:
+                raise self._broken("result")
+            remedy = "name the calling module in the same isolate rule" if self.rule else "isolate the caller too"
+            text = (
+                f"pinfold: the isolated package '{self.name}' has changed its copy of a {name[:_MAX_NAME]!r} that was "
+                f"passed to it, and the original is unchanged; if the caller relies on the change, {remedy}"
+            )
+            warnings.warn(text, RuntimeWarning, stacklevel=_FRAMES_TO_THE_CALLER)
 
     def _broken(self, what: str) -> SandBoxProtocolError:
         if self._worker:
