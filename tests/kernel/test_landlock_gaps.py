@@ -181,6 +181,12 @@ def test_abstract_unix_sockets(box, forbidden):
     box.check("net=ALLOW|tcp|127.0.0.1|0|IN", refused=[f"unix().connect({name!r})"], then=forbidden.assert_unreached)
 
 
+def test_no_datagram_pair_exists_where_sends_are_not_trapped(box, forbidden):
+    forbidden.unix(box.root / "outside/datagram", socket.SOCK_DGRAM)
+    send = "socket.socketpair(socket.AF_UNIX, socket.SOCK_DGRAM)[0].sendto(b'x', '../outside/datagram')"
+    box.check(refused=[send], then=forbidden.assert_unreached)
+
+
 def test_udp_without_a_rule(box, forbidden):
     port, port6 = forbidden.udp(), forbidden.udp("::1")
     box.check(
