@@ -313,6 +313,10 @@ def test_a_compression_bomb_comes_out_in_bounded_pieces():
     assert sum(sizes) > 20 << 20 and max(sizes) < 1 << 20
 
 
-@pytest.mark.parametrize("response", [ok(b"whole")[:-2], ok(gzip.compress(b"whole")[:-2], b"Content-Encoding: gzip")])
+@pytest.mark.parametrize(
+    "response",
+    [ok(b"whole")[:-2], ok(gzip.compress(b"whole")[:-2], b"Content-Encoding: gzip")],
+    ids=["plain", "gzip"],  # The bytes hold the time, and parallel runners must agree on a test's name.
+)
 def test_half_a_response_cannot_pass_for_a_whole_one(response):
     assert Exchange(head("GET /v1/a")).answer(response, b"").relay.is_broken
