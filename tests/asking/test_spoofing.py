@@ -228,7 +228,8 @@ def test_a_real_terminal_shows_the_question_and_then_has_the_programs_look_again
     code = f"{READ}print({disguise + 'before' + chr(27) + 'Pq'!r}, end='', flush=True)\nread()\nprint('after')\ninput()"
     project.prepare(code, NO_PYTHON_LAYER)
     project.write("a.txt")
-    tmux("new-session", "-d", "-x", "70", "-y", str(rows), "pinfold run --ask main.py")
+    # As separate words, which tmux runs without the user's shell. A service account has none.
+    tmux("new-session", "-d", "-x", "70", "-y", str(rows), "pinfold", "run", "--ask", "main.py")
 
     def wait_for(text):
         assert eventually(lambda: text in tmux("capture-pane", "-p", "-J")), tmux("capture-pane", "-p")
