@@ -27,7 +27,8 @@ OFFLINE = "tests/integrations/test_offline.py -k"
 # For each extra: the arguments for pytest, and the other packages that those tests need.
 TESTS = {
     "http": ("tests/gateway -m 'not slow'", "aiohttp httpx pycurl requests"),
-    "inspect-ai": (f"{OFFLINE} inspect_ai_suite", ""),
+    # Before 0.3.294, Inspect fails with version 1 of this dependency, and sets no upper bound.
+    "inspect-ai": (f"{OFFLINE} inspect_ai_suite", "agent-client-protocol<1"),
     # Later releases of LangGraph's parts need a newer langchain-core, without saying so.
     "langchain": (
         f"{OFFLINE} tools_suite",
