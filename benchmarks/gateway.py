@@ -29,9 +29,11 @@ def seconds(path):
 
 request = statistics.median([seconds("/v1/a") for _ in range(500)])
 seconds("/v1/download?16")
+session, url = requests.Session(), f"https://localhost:{sys.argv[1]}/v1/"
+session.get(url + "a")  # Connecting loads the trusted certificates, and the direct side has only one.
 input("warm\\n")
 download, start = seconds("/v1/download?1024"), time.perf_counter()
-for _ in requests.get(f"https://localhost:{sys.argv[1]}/v1/download?256", stream=True).iter_content(8192):
+for _ in session.get(url + "download?256", stream=True).iter_content(8192):
     pass
 input(json.dumps([request, download, time.perf_counter() - start]) + "\\n")
 """

@@ -38,6 +38,8 @@ _BUNDLE = "/certificates.pem"
 _TRUST_VARIABLES = """SSL_CERT_FILE REQUESTS_CA_BUNDLE CURL_CA_BUNDLE GIT_SSL_CAINFO PIP_CERT NODE_EXTRA_CA_CERTS
     AWS_CA_BUNDLE DENO_CERT CARGO_HTTP_CAINFO HTTPLIB2_CA_CERTS""".split()
 _OWN_VARIABLES = ("SSL_CERT_FILE", "SSL_CERT_DIR", "OPENSSL_CONF", "LD_LIBRARY_PATH", "PYTHONHOME")
+# Otherwise glibc returns the buffers of each piece of a body to the kernel, and faults them in again for the next.
+_KEEP_FREED_MEMORY = {"MALLOC_TRIM_THRESHOLD_": str(16 << 20), "MALLOC_MMAP_THRESHOLD_": str(4 << 20)}
 _LETTERS = "abcdefghijkmnpqrstuvwxyz23456789"
 # It imports while unconfined, so only from the directories that it is given, and nothing else from Pinfold's own.
 _START = f"""
@@ -121,7 +123,7 @@ class Gateway:
             self.pid = os.posix_spawn(
                 sys.executable,
                 [sys.executable, "-SsPB", "-c", _START, *installed, os.path.dirname(PACKAGE)],
-                {name: os.environ[name] for name in _OWN_VARIABLES if name in os.environ},
+                {name: os.environ[name] for name in _OWN_VARIABLES if name in os.environ} | _KEEP_FREED_MEMORY,
                 file_actions=[
                     *((os.POSIX_SPAWN_DUP2, copy, number) for number, copy in copies.items()),
                     (os.POSIX_SPAWN_OPEN, 1, os.devnull, os.O_WRONLY, 0),
