@@ -70,6 +70,14 @@ def test_no_secret_value_appears(project):
     assert "stand-in" not in (project / "log").read_text().lower()
 
 
+def test_the_value_of_a_secret_rule_does_not_appear_whatever_its_name(tmp_path, monkeypatch):
+    monkeypatch.setenv("SHOP_PAT", "stand-in-4")
+    log = AuditLog(tmp_path / "log", Policy.parse("secret=SHOP_PAT|https://shop.test"))
+    log.observe(Event("read", "", denial=Denial("read", "/a/stand-in-4", "no")))
+    log.close(True)
+    assert json.loads((tmp_path / "log").read_text())["target"] == "/a/${SHOP_PAT}"
+
+
 @pytest.mark.parametrize("distinct", [False, True])
 def test_a_flood_is_cut_and_counted(tmp_path, monkeypatch, distinct):
     monkeypatch.setattr(audit, "MAX_BYTES", 20_000)

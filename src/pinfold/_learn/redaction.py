@@ -5,7 +5,7 @@ import re
 
 from pinfold._errors import printable
 from pinfold._policy import Policy, quote
-from pinfold._policy.review.risks import is_secret_variable
+from pinfold._policy.review.risks import holds_secret
 
 
 class Redactor:
@@ -26,7 +26,7 @@ def _secrets(policy: Policy) -> dict[str, str]:
     for name, value in (*os.environ.items(), *given.items()):
         # A secret may have any name. Paths and short words are left, or the log would be unreadable.
         may_be_secret = name in given and len(value) >= 8 and not os.path.exists(value.partition(":")[0])
-        if may_be_secret or (is_secret_variable(name) and len(value) >= 4):
+        if may_be_secret or (holds_secret(name, policy) and len(value) >= 4):
             for spelling in (value, value.strip(), quote(value).strip('"'), printable(value), value.strip("/.")):
                 if len(spelling) >= 4:
                     found[spelling.lower()] = f"${{{name}}}"

@@ -1,12 +1,18 @@
 """An `Interpreter` gives plain Python's result, or says why not, also under load."""
 
+import collections
 import contextlib
+import dataclasses
 import functools
 import os
 import threading
 import time
+import types
 import warnings
 
+import numpy as np
+import pandas as pd
+import pydantic
 import pytest
 import requests
 
@@ -14,6 +20,7 @@ import pinfold
 from pinfold import AsyncInterpreter, Interpreter, Policy
 from pinfold._os.linux import procfs
 from pinfold._workers.host.interpreter.instructions import describe
+from pinfold._workers.host.interpreter.tools import Toolbox
 from support.project import eventually
 
 pytestmark = pytest.mark.kernel
@@ -59,6 +66,65 @@ def test_an_object_that_holds_a_secret_stays_in_the_application(server, monkeypa
     forwarding = Policy.parse("env=SHOP_TOKEN=${SHOP_TOKEN}")
     with Interpreter(forwarding, tools=tools) as py, pytest.warns(RuntimeWarning):
         assert TOKEN in py.run("get('header')[0]['reply'].request.headers['Authorization']").value
+
+
+@dataclasses.dataclass(slots=True)
+class Slotted:
+    reply: object
+
+
+class Model(pydantic.BaseModel, extra="allow"):
+    pass
+
+
+class Rows(list):
+    pass
+
+
+def with_attribute(value, reply):
+    value.reply = reply
+    return value
+
+
+def with_metadata(value, reply):
+    value.attrs["reply"] = reply
+    return value
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda reply: collections.deque([reply]),
+        lambda reply: pd.Series([reply]),
+        lambda reply: pd.DataFrame({"reply": [reply]}),
+        lambda reply: with_metadata(pd.DataFrame({"number": [1]}), reply),
+        lambda reply: np.array([(1, reply)], [("number", int), ("reply", object)]),
+        lambda reply: np.ma.array([reply]),
+        Slotted,
+        lambda reply: Model(reply=reply),
+        lambda reply: with_attribute(Rows(), reply),
+    ],
+)
+def test_an_object_is_found_inside_any_kind_of_data(wrap, monkeypatch):
+    monkeypatch.setenv("SHOP_TOKEN", TOKEN)
+    toolbox, holder = Toolbox(Policy.parse(""), ()), wrap(types.SimpleNamespace(token=TOKEN))
+    with pytest.warns(RuntimeWarning, match="SimpleNamespace"):
+        with pytest.raises(pinfold.SandBoxProtocolError, match="SHOP_TOKEN"):
+            toolbox.pack_result("get", holder)
+    with pytest.warns(RuntimeWarning, match="SHOP_TOKEN"):
+        toolbox.pack_inputs({"holder": holder})
+    with warnings.catch_warnings(action="error"):
+        toolbox.pack_result("get_data", wrap("text"))
+
+
+def test_a_secret_rule_marks_a_secret_of_any_name(monkeypatch):
+    monkeypatch.setenv("SHOP_PAT", TOKEN)
+    error = ValueError(f"bad key {TOKEN}")
+    assert TOKEN in Toolbox(Policy.parse(""), ()).pack_error(error)["message"]
+    toolbox = Toolbox(Policy.parse("secret=SHOP_PAT|https://shop.test"), ())
+    assert toolbox.pack_error(error)["message"] == "bad key [the value of SHOP_PAT]"
+    with pytest.warns(RuntimeWarning), pytest.raises(pinfold.SandBoxProtocolError, match="SHOP_PAT"):
+        toolbox.pack_result("get", types.SimpleNamespace(token=TOKEN))
 
 
 def test_a_tools_signature_does_not_show_a_secret(py, monkeypatch):

@@ -46,6 +46,11 @@ def is_secret_variable(name: str) -> bool:
     return any(word in name.upper().replace("AUTHOR_", "") for word in _SECRET_WORDS)
 
 
+def holds_secret(name: str, policy: Policy) -> bool:
+    """Whether the environment variable does, to judge by its name or by a `secret` rule."""
+    return is_secret_variable(name) or any(rule.parsed[0] == name for rule in policy.rules_for("secret"))
+
+
 def risk_of(rule: Rule, policy: Policy, home: str) -> str:
     """Why the rule is risky in this policy, or ""."""
     match rule.key:

@@ -6,20 +6,23 @@ searched for the values of the secret-looking environment variables that the pol
 """
 
 import base64
+import collections
 import dataclasses
 import enum
 import os
 import urllib.parse
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 from pinfold._policy import Policy
-from pinfold._policy.review.risks import is_secret_variable
+from pinfold._policy.review.risks import holds_secret
 from pinfold._workers.wire.encode import type_name
+from pinfold._workers.wire.format import Unsendable
 from pinfold._workers.wire.values.kinds import find_kind
 
 _SHORTEST_SECRET = 8  # A shorter value, such as "true", would be found by chance.
 _ATOMS = frozenset({type(None), bool, int, float, str, bytes})
+_CONTAINERS = (dict, list, tuple, set, frozenset, collections.deque)
 
 
 def classes_in(value: object) -> tuple[type | None, bool]:
@@ -35,21 +38,39 @@ def classes_in(value: object) -> tuple[type | None, bool]:
         if cls is dict and _ATOMS.issuperset(map(type, (*item, *item.values()))):  # Most rows of most tables.
             continue
         seen[id(item)] = item
-        parts: Iterable[object] = ()
-        if isinstance(item, dict | list | tuple | set | frozenset):
-            parts = [*item, *item.values()] if isinstance(item, dict) else item
-            has_records |= cls.__module__ != "builtins"
-        elif dataclasses.is_dataclass(cls) or hasattr(cls, "__pydantic_fields__"):
-            parts, has_records = list(getattr(item, "__dict__", {}).values()), True
-        elif isinstance(item, enum.Enum | str | int | float):
-            has_records = True
-        elif type_name(cls) == "numpy.ndarray":
-            parts = list(item.flat) if item.dtype.hasobject else ()
-        elif not any(find_kind(type_name(base)) for base in cls.__mro__):
+        found = (_items_of(item), False) if cls in _CONTAINERS else _look_into(item)
+        if found is None:
             return cls, has_records
+        parts, is_record = found
+        has_records |= is_record
         if not _ATOMS.issuperset(map(type, parts)):
             pending += parts
     return None, has_records
+
+
+def _items_of(item: Any) -> Collection[object]:
+    return [*item, *item.values()] if isinstance(item, dict) else item if isinstance(item, _CONTAINERS) else ()
+
+
+def _look_into(item: Any) -> tuple[Collection[object], bool] | None:
+    """What it holds, and whether it is a record. None if it is not data."""
+    cls = type(item)
+    if isinstance(item, enum.Enum):
+        return (), True
+    name, kind = next(((name, kind) for name in map(type_name, cls.__mro__) if (kind := find_kind(name))), ("", None))
+    if name in ("numpy.ndarray", "numpy.generic"):
+        return item.__array__().ravel().tolist() if item.dtype.hasobject else (), False
+    if kind and name.startswith("pandas."):
+        try:
+            return [*kind.split(item), getattr(item, "attrs", None)], False
+        except Unsendable:  # It has a column that cannot be taken apart, so its pickle must be searched.
+            return (), True
+    if name == type_name(cls) and not isinstance(item, dict):  # A date, a path or the like.
+        return (), False
+    is_subclass_of_data = kind or isinstance(item, (*_CONTAINERS, float))
+    if is_subclass_of_data or dataclasses.is_dataclass(cls) or hasattr(cls, "__pydantic_fields__"):
+        return [*_items_of(item), object.__getstate__(item)], True  # Unlike `vars`, the state has the slots too.
+    return None
 
 
 def withheld_secrets(policy: Policy) -> dict[str, str]:
@@ -58,7 +79,7 @@ def withheld_secrets(policy: Policy) -> dict[str, str]:
     return {
         name: value
         for name, value in host.items()
-        if is_secret_variable(name) and len(value) >= _SHORTEST_SECRET and value not in forwarded
+        if holds_secret(name, policy) and len(value) >= _SHORTEST_SECRET and value not in forwarded
     }
 
 
