@@ -141,6 +141,13 @@ def test_misuse_is_an_error(make, error):
         make()
 
 
+@pytest.mark.parametrize("never", [False, "no", "never", "False", 0])
+def test_a_missing_policy_file_is_an_error_however_learning_is_refused(never, tmp_path):
+    with pytest.raises(pinfold.ConfigSyntaxError, match="cannot read the policy"):
+        with sandboxes(None, tmp_path / "missing.policy", learn=never):
+            pass
+
+
 def remember():
     STATE.append(os.environ.get("GREETING"))
 

@@ -7,6 +7,7 @@ from typing import Any, Self
 
 from pinfold._errors import SandBoxError
 from pinfold._policy import DEFAULT_FILE, Policy, quote, select_policy
+from pinfold._policy.language.values import says_never
 from pinfold._session import current
 from pinfold._workers.host.functions.pool import Pool
 from pinfold._workers.wire.arguments import PolicyLike, calling_module, refuse_nesting
@@ -67,7 +68,7 @@ def choose_policy(
     name = DEFAULT_FILE if policy is None else policy
     if isinstance(name, str) and (own := _file_of_package(name, calling_module() if caller is None else caller)):
         policy, rules = own, [f"learn={quote(own)}" if rule == f"learn={name}" else rule for rule in rules]
-    learns = any(rule.startswith("learn=") and rule != "learn=false" for rule in rules)
+    learns = any(rule.startswith("learn=") and not says_never(rule.removeprefix("learn=")) for rule in rules)
     chosen = select_policy(policy, rules, missing_ok=learns)
     return chosen.for_learning() if chosen.learn_file and not chosen.learning else chosen
 
