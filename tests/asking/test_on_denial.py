@@ -304,6 +304,21 @@ def test_an_async_function_runs_on_the_callers_loop_and_can_be_cancelled(here):
     asyncio.run(main())
 
 
+def test_an_async_function_runs_on_the_callers_loop_for_a_concurrent_command_too(here):
+    async def main():
+        loops = []
+
+        async def ask(denial):
+            loops.append(asyncio.get_running_loop())
+            return True
+
+        async with AsyncInterpreter(Policy.parse("exec=cat"), on_denial=ask) as py:
+            assert (await py.exec(["cat", "a.txt"], concurrent=True)).stdout == b"a.txt"
+        assert loops == [asyncio.get_running_loop()]
+
+    asyncio.run(main())
+
+
 def test_a_plain_interpreter_takes_an_async_function_and_can_be_closed_during_a_question(here):
     async def ask(denial):
         if denial.target.endswith("b.txt"):

@@ -95,7 +95,7 @@ def uncancelled() -> Iterator[None]:
         cancellation.reset(token)
 
 
-async def in_thread(work: Callable[..., T], *arguments: object, then: Callable[[], object] = bool) -> T:
+async def in_thread(work: Callable[..., T], *arguments: object, then: Callable[[], object] = lambda: None) -> T:
     """Like `asyncio.to_thread`, but cancelling it stops the work, and the default executor's size is no limit.
 
     `then` is called once the work has ended, or could not start.

@@ -68,7 +68,7 @@ class Executor(concurrent.futures.Executor):
         self._policy = policy_for_new_sandbox(policy, "an Executor")
         self._decide = None
         if on_denial is not None:
-            from pinfold._workers.host.interpreter.calls import OwnLoop
+            from pinfold._workers.host.event_loops import OwnLoop
             from pinfold._workers.host.on_denial import decider
 
             self._decide = decider(on_denial, self._policy, OwnLoop())

@@ -10,16 +10,14 @@ from pinfold._policy import Policy
 from pinfold._policy.capabilities import capabilities_of
 from pinfold._policy.decisions.questions import SECONDS_TO_ANSWER
 from pinfold._workers.host.deadlines import Expired, deadline
-from pinfold._workers.host.interpreter.calls import wait_on
+from pinfold._workers.host.event_loops import wait_on
 from pinfold._workers.host.questions import Decide
 
 OnDenial = Callable[[Denial], bool | Awaitable[bool | None] | None]
 
 
-def decider(on_denial: OnDenial | None, policy: Policy, find_loop: Callable[[], Any]) -> Decide | None:
+def decider(on_denial: OnDenial, policy: Policy, find_loop: Callable[[], Any]) -> Decide | None:
     """None if nothing is to be asked. `find_loop` gives the event loop for an async function."""
-    if on_denial is None:
-        return None
     if not callable(on_denial):
         raise TypeError("on_denial must be a function that takes a Denial, and returns True to grant its suggestion")
     if policy.locked or policy.learning or not capabilities_of(policy).confines:

@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar
 from pinfold._os.launcher.template import Template
 from pinfold._policy import Policy
 from pinfold._workers.host.deadlines import Expired, deadline, in_thread
-from pinfold._workers.host.interpreter.calls import wait_on
+from pinfold._workers.host.event_loops import callers_loop, wait_on
 from pinfold._workers.host.interpreter.exchange import OnOutput
 from pinfold._workers.host.interpreter.family import Snapshot
-from pinfold._workers.host.interpreter.interpreter import CompletedCommand, Interpreter, callers_loop
+from pinfold._workers.host.interpreter.interpreter import CompletedCommand, Interpreter
 from pinfold._workers.host.interpreter.result import RunResult
 from pinfold._workers.host.interpreter.tools import Tools
 from pinfold._workers.host.interpreter.workspace.files import AsyncFiles, Path
@@ -129,7 +129,7 @@ class AsyncInterpreter:
         def execute() -> CompletedCommand:
             return self._plain.exec(command, stdin=stdin, timeout=timeout, cwd=cwd, env=env, concurrent=concurrent)
 
-        return await (in_thread(execute) if concurrent else self._in_turn(execute))
+        return await (_for_this_loop(execute) if concurrent else self._in_turn(execute))
 
     async def install(self, *requirements: str, timeout: float | None = None) -> list[str]:
         return await self._in_turn(lambda: self._plain.install(*requirements, timeout=timeout))
@@ -164,16 +164,26 @@ class AsyncInterpreter:
     async def _in_turn(self, work: Callable[[], T]) -> T:
         import asyncio
 
-        loop = asyncio.get_running_loop()
-
-        def work_for_the_loop() -> T:
-            callers_loop.set(loop)
+        def with_our_tools() -> T:
             self._plain.tools, self._plain.async_tools = self.tools, self.async_tools
             return work()
 
         self._plain._session.refuse_inside_a_tool()
-        async with self._queues.setdefault(loop, asyncio.Lock()):
-            return await in_thread(work_for_the_loop)
+        async with self._queues.setdefault(asyncio.get_running_loop(), asyncio.Lock()):
+            return await _for_this_loop(with_our_tools)
+
+
+async def _for_this_loop(work: Callable[[], T]) -> T:
+    """Runs `work` in a thread, from which the application's async functions come back to the running loop."""
+    import asyncio
+
+    loop = asyncio.get_running_loop()
+
+    def work_for_the_loop() -> T:
+        callers_loop.set(loop)
+        return work()
+
+    return await in_thread(work_for_the_loop)
 
 
 class _Forking(Coroutine[Any, Any, AsyncInterpreter]):

@@ -8,13 +8,12 @@ import collections
 import contextlib
 import inspect
 import os
-import threading
-import weakref
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from pinfold._errors import SandBoxError, SandBoxProtocolError
-from pinfold._workers.host.deadlines import Expired, check_deadline, now
+from pinfold._workers.host.deadlines import Expired, check_deadline
+from pinfold._workers.host.event_loops import wait_on
 from pinfold._workers.host.interpreter.tools import Toolbox, Tools
 from pinfold._workers.wire import protocol
 from pinfold._workers.wire.framing import Parts, frame_request
@@ -23,56 +22,6 @@ from pinfold._workers.wire.interpreter import WITHDRAW
 SIDE_BY_SIDE = 16
 _MAX_OPEN = 10_000  # Calls of async tools that run or wait, and the bytes of their arguments.
 _MAX_OPEN_SIZE = 256 * 2**20
-_SECONDS_TO_CLEAN_UP = 0.1
-
-
-class OwnLoop:
-    """An event loop in a thread, because the caller's thread may be running one already. It starts on first use."""
-
-    def __init__(self) -> None:
-        self._loop: Any = None
-        self._owner = 0  # A forked copy of the application lacks the thread.
-        self._lock = threading.Lock()
-        self.close: Callable[[], object] = lambda: None
-
-    def __call__(self) -> Any:
-        import asyncio
-
-        if self._owner != os.getpid():
-            with self._lock:
-                if self._owner != os.getpid():
-                    loop = self._loop = asyncio.new_event_loop()
-                    threading.Thread(target=_run, args=[loop], name="pinfold", daemon=True).start()
-                    self._owner, self.close = os.getpid(), weakref.finalize(self, _stop, loop, os.getpid())
-        return self._loop
-
-
-def _run(loop: Any) -> None:
-    with contextlib.closing(loop):
-        loop.run_forever()
-
-
-def _stop(loop: Any, owner: int) -> None:
-    if os.getpid() == owner:
-        loop.call_soon_threadsafe(loop.call_later, _SECONDS_TO_CLEAN_UP, loop.stop)
-
-
-def wait_on(loop: Any, awaitable: Awaitable[object], until: float, is_moot: Callable[[], bool] = bool) -> object:
-    import asyncio
-    import concurrent.futures
-
-    async def wait() -> object:
-        return await awaitable
-
-    future = asyncio.run_coroutine_threadsafe(wait(), loop)
-    try:
-        while not concurrent.futures.wait([future], max(0, min(0.05, until - now()))).done:
-            check_deadline(until)
-            if is_moot():
-                raise Expired
-        return future.result()
-    finally:
-        future.cancel()
 
 
 class Calls:

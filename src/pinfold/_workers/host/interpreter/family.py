@@ -30,18 +30,23 @@ _SERVICE = "pinfold._workers.guest.interpreter.service"
 
 class Family:
     def __init__(
-        self, policy: Policy, preload: Sequence[str], template: Template | None, workspace: Workspace | None
+        self,
+        policy: Policy,
+        preload: Sequence[str],
+        template: Template | None,
+        workspace: Workspace | None,
+        decide: "Decide | None",
     ) -> None:
         self._policy = policy
         self._preload = preload
         self._template = template
         self._workspace = workspace
+        self._decide = decide  # For `on_denial`.
         self._lock = threading.Lock()
         self._sandbox: WorkerSandbox | None = None
         self._branches: Workspace | None = None
         self._remove_branches: weakref.finalize[..., Family] | None = None
         self._is_closed = False
-        self.decide: Decide | None = None  # For `on_denial`.
         if workspace and any((os.path.realpath(entry) + "/").startswith(workspace.path + "/") for entry in sys.path):
             message = (
                 f"pinfold: the application imports from {workspace.path}, which the code can write as its workspace"
@@ -62,7 +67,7 @@ class Family:
                 preload=self._preload,
                 template=self._template,
                 path=path,
-                decide=self.decide,
+                decide=self._decide,
             )
             return Worker(self._sandbox)
 

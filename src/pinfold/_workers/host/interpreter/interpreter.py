@@ -3,7 +3,6 @@
 This file checks arguments and words results. `session.py` keeps the worker, and `exchange.py` makes one request of it.
 """
 
-import contextvars
 import copy
 import dataclasses
 import os
@@ -17,8 +16,9 @@ from pinfold._errors import Denial, SandBoxError, SandBoxProtocolError
 from pinfold._os.launcher.template import Template
 from pinfold._policy import Policy
 from pinfold._workers.host.deadlines import deadline
+from pinfold._workers.host.event_loops import OwnLoop, callers_loop
 from pinfold._workers.host.interpreter import instructions
-from pinfold._workers.host.interpreter.calls import Calls, OwnLoop
+from pinfold._workers.host.interpreter.calls import Calls
 from pinfold._workers.host.interpreter.exchange import OnOutput
 from pinfold._workers.host.interpreter.family import Family, Snapshot
 from pinfold._workers.host.interpreter.result import RunResult
@@ -42,9 +42,6 @@ _SECONDS_TO_SAVE = 120.0
 _SECONDS_TO_INSTALL = 600.0
 _COMMAND_OUTPUT = 16 * 2**20  # Bytes kept of each stream of a command, where the policy has no limit-output.
 _MOST_COMMAND_OUTPUT = 100 * 2**20  # Both streams must fit into one message.
-
-# The event loop of the `AsyncInterpreter` that this thread is working for.
-callers_loop: contextvars.ContextVar[Any] = contextvars.ContextVar("callers_loop", default=None)
 
 
 class CompletedCommand(subprocess.CompletedProcess[bytes]):
@@ -92,11 +89,10 @@ class Interpreter:
 
             decide = decider(on_denial, self._policy, lambda: callers_loop.get() or own_loop())
         directory = None if workspace is None else Workspace.at(workspace)
-        self._session = Session(Family(self._policy, preload, template, directory), directory)
-        self._session.family.decide = decide
+        self._session = Session(Family(self._policy, preload, template, directory, decide), directory)
         self._branches: weakref.WeakSet[Interpreter] = weakref.WeakSet()  # One set for the whole family.
         self._is_branch = False
-        self._remove_workspace: Callable[[], object] = bool
+        self._remove_workspace: Callable[[], object] = lambda: None
 
     @property
     def policy(self) -> Policy:
