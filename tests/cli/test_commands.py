@@ -265,6 +265,20 @@ def test_diff_compares_meaning(command, old, new):
     assert "same rights" in command("diff", "old", "new").out
 
 
+@pytest.mark.parametrize(
+    ("rule", "right"),
+    [
+        ("eval-call=DENY:wipe", "use what eval-call=DENY:wipe closes"),
+        ("eval-isolation=process", "eval-isolation=none"),
+        ("eval-timeout=1s", "go past eval-timeout=1"),
+    ],
+)
+def test_diff_sees_the_last_eval_key_go(command, rule, right):
+    """`guarded_eval` then has the defaults. A named profile that is gone cannot be used at all."""
+    assert diff(command, rule, "")[0] == [right]
+    assert diff(command, rule.replace("=", ":p=", 1), "")[0] == []
+
+
 def test_diff_sees_through_links_and_includes(command):
     Path("data").mkdir()
     Path("data/link").symlink_to("../private")

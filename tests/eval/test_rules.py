@@ -8,6 +8,8 @@ import pytest
 
 import pinfold
 from pinfold._policy.language import eval_rules
+from pinfold._policy.review.compare_eval import eval_rights
+from pinfold._policy.review.doubts import idle_denials
 
 GROUPS = {
     "arith": "2 ** 3 % 5",
@@ -185,7 +187,7 @@ def test_bad_values(rule, message):
 
 
 def test_rights_are_spelled_out_for_diff():
-    grants, denials, limits = eval_rules.eval_rights(pinfold.Policy.parse("eval-syntax:p=loop, DENY:While"))
+    grants, denials, limits = eval_rights(pinfold.Policy.parse("eval-syntax:p=loop, DENY:While"), ["p"])
     assert {"eval-syntax:p=For", "eval-isolation:p=none"} <= grants and "eval-syntax:p=While" not in grants
     assert (denials, limits["eval-timeout:p"]) == ({"eval-syntax:p=DENY:While"}, 5)
 
@@ -249,7 +251,7 @@ def test_a_deny_holds_however_it_is_spelled(agent, source, rule):
 
 def test_a_deny_that_closes_nothing_is_reported():
     policy = pinfold.Policy.parse("eval-call=DENY:upper, DENY:__import__, DENY:open, DENY:f\neval-import=DENY:JSON")
-    assert [advice.partition("write ")[2] for _, advice in eval_rules.idle_denials(policy)] == [
+    assert [advice.partition("write ")[2] for _, advice in idle_denials(policy)] == [
         "eval-attribute=DENY:upper",
         "eval-syntax=DENY:import",
         "DENY:json",
@@ -261,7 +263,6 @@ def test_naming_a_module_opens_more_of_it_than_the_preset_does(agent):
         agent("import time\ntime.sleep(0)")
     assert agent("import time\ntime.sleep(0)", "eval-import=time") is None
     preset, named = (
-        eval_rules.eval_rights(pinfold.Policy.parse(f"eval-preset=agent\n{rule}"))[0]
-        for rule in ("", "eval-import=time")
+        eval_rights(pinfold.Policy.parse(f"eval-preset=agent\n{rule}"), [""])[0] for rule in ("", "eval-import=time")
     )
     assert preset < named and named - preset == {"eval-import=time"}

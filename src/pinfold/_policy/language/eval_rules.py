@@ -84,7 +84,7 @@ _AGENT_MAGIC = (
 )
 _CALCULATOR = MATH_NAMES | _words("abs bool divmod float int math max min pow round sum")
 # `agent` opens only what computes in these modules. A rule that names one opens all of it.
-_PARTLY_OPEN = _words("""
+PARTLY_OPEN = _words("""
     array colorsys csv difflib graphlib hmac html io keyword pprint secrets shlex struct sys time tomllib types urllib
     uuid zlib
 """)
@@ -116,7 +116,7 @@ PRESETS: "dict[str, dict[str, Iterable[str]]]" = {
             frozendict* sentinel*
         """),
         "eval-attribute": _METHOD_GROUPS,
-        "eval-import": _PARTLY_OPEN
+        "eval-import": PARTLY_OPEN
         | _words("""
             __future__ abc base64 binascii bisect calendar cmath collections contextlib copy dataclasses datetime
             decimal enum fractions functools hashlib heapq itertools json math numbers operator random re statistics
@@ -141,20 +141,20 @@ AGENT_LIMITS = {
     "eval-max-depth": 100,
     "eval-max-nodes": 50_000,
 }
-_LISTS = ("eval-syntax", "eval-call", "eval-attribute", "eval-import", "eval-magic")
-_CHOICES = {
+LISTS = ("eval-syntax", "eval-call", "eval-attribute", "eval-import", "eval-magic")
+CHOICES = {
     "eval-preset": tuple(PRESETS),
     "eval-namespace": ("closed", "adaptive", "caller"),  # From the narrowest to the widest.
     "eval-isolation": ("process", "none"),
 }
-KEYS = (*_LISTS, *_CHOICES, *LIMITS)
+KEYS = (*LISTS, *CHOICES, *LIMITS)
 
 
 def is_magic(name: str) -> bool:
     return name.startswith("__") and name.endswith("__") and len(name) > 4
 
 
-def _split(item: str) -> "tuple[bool, str]":
+def split_action(item: str) -> "tuple[bool, str]":
     """Return whether the item denies, and what it names."""
     action, colon, name = item.partition(":")
     action = action.strip().upper()
@@ -170,13 +170,13 @@ def _unknown(what: str, name: str, known: "Iterable[str]") -> str:
 
 def check_eval_value(key: str, item: str) -> "str | None":
     """Return what is wrong with one item of an eval key, if anything. The parser checks numbers."""
-    if key in _CHOICES:
-        known = item.lower() in _CHOICES[key]
-        *others, last = _CHOICES[key]
+    if key in CHOICES:
+        known = item.lower() in CHOICES[key]
+        *others, last = CHOICES[key]
         return None if known else f"{key} takes {', '.join(others)} or {last}, not {item!r}"
-    if key not in _LISTS:
+    if key not in LISTS:
         return None
-    name = _split(item)[1]
+    name = split_action(item)[1]
     if key == "eval-syntax":
         if "*" in name:
             return "eval-syntax takes no wildcard: name the groups, or use eval-preset=agent"
@@ -212,7 +212,7 @@ class EvalRules:
     def __init__(self, policy: "Policy", profile: str = "") -> None:
         self.profile = profile
         own = {key: [rule for rule in policy.rules_for(key) if rule.profile == profile] for key in KEYS}
-        self._single = {key: rules[-1] for key, rules in own.items() if rules and key not in _LISTS}
+        self._single = {key: rules[-1] for key, rules in own.items() if rules and key not in LISTS}
         preset = self._choice("eval-preset", "")
         self.namespace = self._choice("eval-namespace", "adaptive")
         self.isolation = self._choice("eval-isolation", "none")
@@ -223,16 +223,16 @@ class EvalRules:
         self.allowed: dict[str, set[str]] = {}
         self.denied: dict[str, dict[str, Rule]] = {}
         self._named: dict[str, set[str]] = {}
-        for key in _LISTS:
-            items = [(*_split(rule.value), rule) for rule in own[key]]
+        for key in LISTS:
+            items = [(*split_action(rule.value), rule) for rule in own[key]]
             self._named[key] = _expand(key, [name for denies, name, _ in items if not denies])
             self.allowed[key] = self._named[key] | _expand(key, PRESETS.get(preset, {}).get(key, ()))
             self.denied[key] = {
                 each: rule for denies, name, rule in items if denies for each in _expand(key, [name], denying=True)
             }
         self._widen_denials()
-        self._partly_open = _PARTLY_OPEN if preset == "agent" else frozenset()
-        self._patterns = {key: [name for name in self.allowed[key] if "*" in name] for key in _LISTS}
+        self._partly_open = PARTLY_OPEN if preset == "agent" else frozenset()
+        self._patterns = {key: [name for name in self.allowed[key] if "*" in name] for key in LISTS}
 
     def _widen_denials(self) -> None:
         """A DENY also holds under the other spellings of what it names."""
@@ -314,47 +314,3 @@ class EvalRules:
 def _with_parents(name: str) -> "list[str]":
     parts = name.split(".")
     return [".".join(parts[:count]) for count in range(len(parts), 0, -1)]
-
-
-def idle_denials(policy: "Policy") -> "list[tuple[Rule, str]]":
-    """The DENY rules that probably do not close what their author meant, each with what to write."""
-    import builtins
-    import sys
-
-    found = []
-    for rule in (*policy.rules_for("eval-call"), *policy.rules_for("eval-import")):
-        denies, name = _split(rule.value)
-        is_call = rule.key == "eval-call"
-        known = {*vars(builtins), *MATH_NAMES} if is_call else sys.stdlib_module_names
-        if not denies:
-            continue
-        if name == "__import__":
-            found.append((rule, "this does not close the import statement; write eval-syntax=DENY:import"))
-        elif name not in known and name.lower() in known:
-            found.append((rule, f"names are case-sensitive; write DENY:{name.lower()}"))
-        elif is_call and name not in known and any(hasattr(each, name) for each in (str, list, dict, set)):
-            found.append((rule, f"eval-call does not close methods; write eval-attribute=DENY:{name}"))
-    return found
-
-
-def eval_rights(policy: "Policy") -> "tuple[frozenset[str], frozenset[str], dict[str, float]]":
-    """Return the grants, the DENY rules and the limits of every profile, with presets and groups spelled out.
-
-    A policy is wider if it has a new grant, lacks a DENY, or has a larger limit.
-    """
-    grants: set[str] = set()
-    denials: set[str] = set()
-    limits: dict[str, float] = {}
-    for profile in profiles(policy):
-        rules = EvalRules(policy, profile)
-        for key in _LISTS:
-            names = {name for name in rules.allowed[key] if not rules.forbidding(key, name)}
-            if key == "eval-import":  # All of a module is more than the preset's part, and includes it.
-                parts = {f"{name} (what only computes)" for name in names & _PARTLY_OPEN}
-                names = parts | {name for name in names if not rules.opens_partly(name)}
-            grants.update(rules.line(key, name) for name in names)
-            denials.update(rules.line(key, f"DENY:{name}") for name in rules.denied[key])
-        for key, choice in (("eval-namespace", rules.namespace), ("eval-isolation", rules.isolation)):
-            grants.update(rules.line(key, each) for each in _CHOICES[key][: _CHOICES[key].index(choice) + 1])
-        limits.update({rules.line(key, "")[:-1]: number for key, number in rules.limits.items()})
-    return frozenset(grants), frozenset(denials), limits

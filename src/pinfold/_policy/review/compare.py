@@ -4,7 +4,6 @@ Where the answer depends on something unknown, such as what a name will resolve 
 on pull requests may ask once too often, but must never stay silent.
 """
 
-import itertools
 import sys
 from collections.abc import Iterator
 from typing import Any
@@ -13,9 +12,9 @@ from pinfold._policy.capabilities import capabilities_of
 from pinfold._policy.decisions.files import FileRules, is_within
 from pinfold._policy.decisions.http import HttpRules
 from pinfold._policy.language import call_table
-from pinfold._policy.language.eval_rules import eval_rights
 from pinfold._policy.language.keys import NUMBERS
 from pinfold._policy.policy import Policy
+from pinfold._policy.review.compare_eval import eval_gains
 from pinfold._policy.review.compare_http import http_gains
 from pinfold._policy.review.compare_network import network_gains
 from pinfold._policy.review.risks import looks_like_socket
@@ -37,7 +36,7 @@ def gains(old: Policy, new: Policy, old_files: FileRules, new_files: FileRules) 
         *_call_gains(old, new),
         *_program_gains(old, new, old_files, new_files),
         *_setting_gains(old, new),
-        *_eval_gains(old, new),
+        *eval_gains(old, new),
     ]
     return list({change[:2]: change for change in changes}.values())
 
@@ -187,17 +186,3 @@ def _setting_gains(old: Policy, new: Policy) -> Iterator[Change]:
         yield "sandbox", "learn, and add rules from the command line or from code", old.rule_for("learn")
     if new.learn_file and not old.learn_file:
         yield "sandbox", "learn on every run, with almost everything allowed", new.rule_for("learn")
-
-
-def _eval_gains(old: Policy, new: Policy) -> Iterator[Change]:
-    old_grants, old_denials, old_limits = eval_rights(old)
-    new_grants, new_denials, new_limits = eval_rights(new)
-    for key, lines in itertools.groupby(sorted(new_grants - old_grants), lambda line: line.partition("=")[0]):
-        yield "eval", f"{key}={', '.join(line.partition('=')[2] for line in lines)}", None
-    profiles = {key.partition(":")[2] for key in new_limits}
-    for line in sorted(old_denials - new_denials):
-        if line.partition("=")[0].partition(":")[2] in profiles:
-            yield "eval", f"use what {line} closes", None
-    for key, limit in new_limits.items():
-        if limit > old_limits.get(key, limit):  # A new profile has shown up among the grants.
-            yield "eval", f"go past {key}={old_limits[key]:.12g}", new.rule_for(*key.split(":"))

@@ -30,8 +30,6 @@ def doubts(policy: "Policy", exists: "Callable[[str], bool]", always_readable: l
             yield rule, "its policy file does not exist, so the package has no rights; `pinfold learn` writes the file"
         yield from doubts(policy.from_data(rule.parsed[2]), exists, always_readable)
     if any(rule.key.startswith("eval-") and rule.value.startswith("DENY:") for rule in policy.rules):
-        from pinfold._policy.language.eval_rules import idle_denials
-
         yield from idle_denials(policy)
     for rule in policy.rules_for(NO_EFFECT):
         if rule.value.startswith(policy.provider + "."):
@@ -107,3 +105,26 @@ def _calls(policy: "Policy") -> "Iterator[Doubt]":
         if grants[0] and all(rule and rule.value.startswith("ALLOW:") for rule in grants):
             cause = f"'{grants[0].text}' ({grants[0].origin}) lets eval and exec run unchecked"
             yield first, f"{cause}, so the eval keys hold only for guarded_eval; give them a profile if that is meant"
+
+
+def idle_denials(policy: "Policy") -> list[Doubt]:
+    """The DENY rules that probably do not close what their author meant, each with what to write."""
+    import builtins
+    import sys
+
+    from pinfold._policy.language.eval_rules import MATH_NAMES, split_action
+
+    found = []
+    for rule in (*policy.rules_for("eval-call"), *policy.rules_for("eval-import")):
+        denies, name = split_action(rule.value)
+        is_call = rule.key == "eval-call"
+        known = {*vars(builtins), *MATH_NAMES} if is_call else sys.stdlib_module_names
+        if not denies:
+            continue
+        if name == "__import__":
+            found.append((rule, "this does not close the import statement; write eval-syntax=DENY:import"))
+        elif name not in known and name.lower() in known:
+            found.append((rule, f"names are case-sensitive; write DENY:{name.lower()}"))
+        elif is_call and name not in known and any(hasattr(each, name) for each in (str, list, dict, set)):
+            found.append((rule, f"eval-call does not close methods; write eval-attribute=DENY:{name}"))
+    return found
