@@ -35,15 +35,16 @@ class Session:
     asks = False  # A refusal may become a question, and a yes replaces the rules.
 
     def __init__(self, directory: str, rules: "Rules", provider: "Capabilities", watched: bool) -> None:
+        from pinfold._policy.decisions.files import Purpose
+
         self.directory = directory
         self.temp = directory + "/tmp"
         self.rules = rules
         self.policy = rules.policy
         self.files = rules.files
         self.shown = tuple(rules.shown)
-        self.scripts = [grant.path for grant in rules.files.grants if grant.purpose == "the program"]
-        self.packages = [grant.path for grant in rules.files.grants if grant.purpose == "installed packages"]
-        self.packages.append(directory + LENT_PACKAGES)
+        self.scripts = rules.files.granted_as(Purpose.PROGRAM)
+        self.packages = [*rules.files.granted_as(Purpose.INSTALLED_PACKAGES), directory + LENT_PACKAGES]
         self.provider = provider  # The one that was really started.
         self.kernel = provider.has_kernel
         self.watched = watched  # An audit log or a learner listens.

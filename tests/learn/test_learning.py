@@ -220,7 +220,7 @@ def test_the_other_ways_to_learn(project):
 
 
 @pytest.mark.parametrize(
-    ("options", "cause"), [([], "locks the policy"), (["--policy", "no/such"], "folder does not exist")]
+    ("options", "cause"), [([], "locks the policy"), (["--policy", "no/such"], "directory does not exist")]
 )
 def test_a_run_that_could_not_write_does_not_start(project, options, cause):
     project.write(".py-sandboxes", "learn=false")

@@ -7,7 +7,8 @@ from pinfold._facts import system_paths
 from pinfold._facts.grant_list import GrantList
 from pinfold._facts.links import home
 from pinfold._facts.python_installation import PythonInstallation, this_python
-from pinfold._policy.decisions.files import ANY_RUN_FOLDER, PACKAGES_SOCKET, FileRules, Grant, is_within
+from pinfold._policy.decisions.files import ANY_RUN_DIRECTORY, FileRules, Grant, Purpose, is_within
+from pinfold._policy.rule import DEFAULT_FILE
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -16,8 +17,6 @@ if TYPE_CHECKING:
     from pinfold._policy import Policy, Rule
 
 PACKAGE = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
-_OF_THE_TARGET = ("the command", "the interpreter", "the standard library", "installed packages")
-_EDITABLE = "an editable install, or a folder on PYTHONPATH"
 
 
 class Program:
@@ -71,7 +70,7 @@ def place(
     _add_system(found)
     _add_own_python(found, is_target=not (program.add_target or program.like))
     for grant in program.like.grants if program.like else ():
-        if grant.purpose.startswith(_OF_THE_TARGET):
+        if grant.purpose in (*Purpose.OF_COMMAND, *Purpose.OF_PYTHON):
             found.grant(grant.path, grant.access, grant.purpose)
     found.installed = [grant.path for grant in found.grants]
     for key, access in (("expose-ro", "read"), ("expose-rw", "write")):
@@ -83,7 +82,7 @@ def place(
     named = [*program.modules, *(rule.value for rule in policy.rules_for("python-import") if rule.value[0] != "@")]
     if program.add_target:
         editable = program.add_target(found, {module.partition(".")[0] for module in named})
-        found.installed += [grant.path for grant in found.grants if grant.purpose in _OF_THE_TARGET[1:]]
+        found.installed += [grant.path for grant in found.grants if grant.purpose in Purpose.OF_PYTHON]
         editable = found.outside_installation(editable)
     if family or policy.rules_for("isolate"):
         from pinfold._facts import packages
@@ -92,21 +91,21 @@ def place(
     _add_sources(found, program, named, editable)
     _add_programs(found, policy, program.python)
     # A policy that is absent today is still read by the next run.
-    for path in (*policy.sources, *(folder + "/.py-sandboxes" for folder in (policy.directory, *program.homes))):
+    for path in (*policy.sources, *(f"{directory}/{DEFAULT_FILE}" for directory in (policy.directory, *program.homes))):
         found.protect(path, "a policy file")
     for path in records:
         found.protect(path, "Pinfold's record of this run")
     if not any(is_within(grant.path, "/dev/shm") for grant in found.grants):
         found.grants.append(Grant("/dev/shm", "write", "virtual", "private shared memory and semaphores"))
     for base in ("/tmp", "/var/tmp", os.path.dirname(run_directory) or "/tmp"):
-        found.protected[found.resolve(base) + ANY_RUN_FOLDER] = "the run folder of another sandbox"
+        found.protected[found.resolve(base) + ANY_RUN_DIRECTORY] = "the run directory of another sandbox"
     if run_directory:
-        found.protect(run_directory, "Pinfold's run folder")
-        found.grant(run_directory, "read", "Pinfold's run folder")
+        found.protect(run_directory, Purpose.RUN_DIRECTORY)
+        found.grant(run_directory, "read", Purpose.RUN_DIRECTORY)
         for name in ("tmp", "shm", "reports"):
             found.grant(f"{run_directory}/{name}", "write", "the private temporary directory")
         if policy.rules_for("isolate"):
-            found.protect(run_directory + "/packages", PACKAGES_SOCKET)
+            found.protect(run_directory + "/packages", Purpose.PACKAGES_SOCKET)
     ignores, settings = policy.rules_for("ignore"), (policy.directory, policy.learning, home())
     return FileRules(found.grants, ignores, found.protected, found.links, *settings, pinned=found.pinned)
 
@@ -116,7 +115,7 @@ def widen(files: FileRules, rule: "Rule", import_roots: "Sequence[str]") -> File
     from pinfold._policy import Policy
 
     found = GrantList()
-    found.installed = [grant.path for grant in files.grants if grant.purpose in _OF_THE_TARGET[1:]]
+    found.installed = files.granted_as(*Purpose.OF_PYTHON)
     found.exposed = {path: grant.access for path, grant in files.exposed.items()}
     # Unlike at the start, the code has had its temporary directory in which to plant links and programs.
     found.writable_by_others = {*files.pinned, *(grant.path for grant in files.grants if grant.access == "write")}
@@ -127,9 +126,8 @@ def widen(files: FileRules, rule: "Rule", import_roots: "Sequence[str]") -> File
     elif rule.key == "exec":
         _add_programs(found, Policy(rules=[rule], directory=files.directory), this_python())
     elif rule.key == "python-import":
-        editable = [path for path, reason in files.protected.items() if reason == _EDITABLE]
         roots = [root for root in import_roots if not found.may_be_planted(root)]
-        _add_sources(found, Program(import_roots=roots), [rule.value], editable)
+        _add_sources(found, Program(import_roots=roots), [rule.value], files.editable_installs)
     protected, links = found.protected | files.protected, files.links | found.links
     settings = files.directory, files.learning, files.home, files.foldable, files.pinned
     return FileRules((*files.grants, *found.grants), files.ignores, protected, links, *settings)
@@ -188,15 +186,15 @@ def _add_own_python(found: GrantList, *, is_target: bool) -> None:
     # Beside another target only its base is readable, which bubblewrap starts for the last steps.
     environment = [sys.prefix + "/"] * (sys.prefix != sys.base_prefix)
     unneeded = () if is_target else (*environment, *python.site_packages)
-    for path, purpose in (*python.parts(), (PACKAGE, "Pinfold")):
+    for path, purpose in (*python.parts(), (PACKAGE, Purpose.PINFOLD)):
         if not path.startswith(unneeded) or path in (python.executable, sys.prefix + "/pyvenv.cfg", PACKAGE):
             found.grant(path, "read", purpose)
         found.protect(path, purpose)
-    found.grant(python.standard_library + "/sitecustomize.py", "read", "the standard library")
+    found.grant(python.standard_library + "/sitecustomize.py", "read", Purpose.STANDARD_LIBRARY)
     for prefix in python.prefixes:
-        found.protect(prefix + "/bin", "the interpreter")
+        found.protect(prefix + "/bin", Purpose.INTERPRETER)
     if python.user_base:
-        found.protect(python.user_base + "/bin", "installed packages")
+        found.protect(python.user_base + "/bin", Purpose.INSTALLED_PACKAGES)
     if sys.pycache_prefix:
         found.protect(sys.pycache_prefix, "the interpreter's bytecode")
 
@@ -209,7 +207,7 @@ def _protect_imports(found: GrantList, policy: "Policy", may_widen: bool) -> lis
     editable = roots if sys.flags.safe_path else found.outside_installation(sys.path[1:])
     for root in roots:
         if root in editable and not is_within(policy.directory, root):
-            found.protect(root, _EDITABLE)
+            found.protect(root, Purpose.EDITABLE_INSTALL)
         elif may_widen or found.is_writable(root):
             # The project is its own import root, so only the names that would be imported are fixed.
             loaded = {name.partition(".")[0] for name in sys.modules if not _imp.is_frozen(name)}
@@ -221,18 +219,18 @@ def _protect_imports(found: GrantList, policy: "Policy", may_widen: bool) -> lis
 
 def _add_sources(found: GrantList, program: Program, named: list[str], editable: list[str]) -> None:
     for path in program.sources:
-        found.grant(path, "read", "the program")
+        found.grant(path, "read", Purpose.PROGRAM)
     if named:
         from pinfold._facts import local_modules
 
-        for path, is_folder in local_modules.find(
+        for path, is_directory in local_modules.find(
             [*found.outside_installation(program.import_roots), *editable], named
         ):
             # A link named like a source must not open what it points to.
             if found.may_be_planted(path):
                 continue
-            if is_folder or (found.resolve(path).endswith(local_modules.SUFFIXES) and os.path.isfile(path)):
-                found.grant(path, "list" if is_folder else "read", "sources of allowed modules")
+            if is_directory or (found.resolve(path).endswith(local_modules.SUFFIXES) and os.path.isfile(path)):
+                found.grant(path, "list" if is_directory else "read", Purpose.MODULE_SOURCES)
 
 
 def _add_programs(found: GrantList, policy: "Policy", python: PythonInstallation) -> None:
@@ -250,7 +248,10 @@ def _add_programs(found: GrantList, policy: "Policy", python: PythonInstallation
             # A program that a run could write chooses its own `#!` line.
             is_fixed = not found.is_writable(found.resolve(path))
             for interpreter in programs.interpreters(path):
-                is_usual = os.path.dirname(interpreter) in (*system_paths.PROGRAM_FOLDERS, python.prefixes[0] + "/bin")
+                is_usual = os.path.dirname(interpreter) in (
+                    *system_paths.PROGRAM_DIRECTORIES,
+                    python.prefixes[0] + "/bin",
+                )
                 if interpreter == python.executable or (
                     (is_fixed or is_usual) and not found.may_be_planted(interpreter)
                 ):
@@ -258,7 +259,7 @@ def _add_programs(found: GrantList, policy: "Policy", python: PythonInstallation
                     _add_if_python(found, interpreter)
     if not rules:
         for path in (
-            *system_paths.PROGRAM_FOLDERS,
+            *system_paths.PROGRAM_DIRECTORIES,
             *system_paths.PROGRAM_HELPERS,
             python.prefixes[0] + "/bin",
             python.executable,

@@ -9,6 +9,7 @@ import sys
 
 from pinfold._facts.local_modules import SUFFIXES
 from pinfold._facts.programs import listing
+from pinfold._policy.decisions.files import Purpose
 from pinfold._policy.isolation import packages
 
 TYPE_CHECKING = False
@@ -43,7 +44,7 @@ def keep_apart(found: "GrantList", family: "Policy", import_roots: "Sequence[str
 
 def absent_modules(policy: "Policy", files: "FileRules", import_roots: "Sequence[str]") -> "Iterator[tuple[Rule, str]]":
     """Each rule that would isolate nothing, with the reason. `files` are those of the run, so they show its Pythons."""
-    installed = [grant.path for grant in files.grants if grant.purpose == "installed packages"]
+    installed = files.granted_as(Purpose.INSTALLED_PACKAGES)
     local = [grant.path for grant in files.grants if grant.access == "list"]  # Editable installs are among them.
     for rule, inner in packages(policy):
         for module in rule.parsed[0]:

@@ -4,7 +4,7 @@ import os
 import sys
 
 from pinfold._facts.links import resolve
-from pinfold._facts.system_paths import PROGRAM_DATA, PROGRAM_FOLDERS, PROGRAM_HELPERS
+from pinfold._facts.system_paths import PROGRAM_DATA, PROGRAM_DIRECTORIES, PROGRAM_HELPERS
 from pinfold._policy.rule import quote
 
 TYPE_CHECKING = False
@@ -21,7 +21,7 @@ def find(name: str, python: str = sys.executable) -> list[str]:
     """A path as it is; a bare name wherever PATH or the system's directories have it. "python" is the target's."""
     if "/" in name:
         return [name]
-    found = on_path(name)[:1] + _search(name, PROGRAM_FOLDERS)
+    found = on_path(name)[:1] + _search(name, PROGRAM_DIRECTORIES)
     versioned = (
         f"python3.{sys.version_info.minor}" if python == sys.executable else os.path.basename(os.path.realpath(python))
     )
@@ -56,7 +56,7 @@ def search_path(policy: "Policy", python: str) -> str:
     """A PATH for a sandbox that is given none, on which the allowed programs are found."""
     names = [rule.value for rule in policy.rules_for("exec") if "/" not in rule.value]
     directories = [os.path.dirname(path) for name in names for path in find(name, python)[:1]]
-    return ":".join(dict.fromkeys([*directories, *PROGRAM_FOLDERS[:3]]))
+    return ":".join(dict.fromkeys([*directories, *PROGRAM_DIRECTORIES[:3]]))
 
 
 def startable_later() -> list[str]:
@@ -66,7 +66,7 @@ def startable_later() -> list[str]:
     """
     own = os.path.dirname(sys.executable)
     paths = [
-        *PROGRAM_FOLDERS,
+        *PROGRAM_DIRECTORIES,
         *PROGRAM_HELPERS,
         PROGRAM_DATA,
         *filter(_is_program, (f"{own}/{n}" for n in os.listdir(own))),

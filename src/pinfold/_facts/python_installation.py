@@ -5,6 +5,7 @@ import site
 import sys
 
 from pinfold._facts import system_paths
+from pinfold._policy.decisions.files import Purpose
 
 
 class PythonInstallation:
@@ -27,12 +28,12 @@ class PythonInstallation:
 
     def parts(self) -> list[tuple[str, str]]:
         """Each path that it reads for itself, with its purpose. Some may not exist."""
-        found = [(self.executable, "the interpreter"), (self.standard_library, "the standard library")]
+        found = [(self.executable, Purpose.INTERPRETER), (self.standard_library, Purpose.STANDARD_LIBRARY)]
         for prefix in self.prefixes:
             is_own = os.access(prefix + "/pyvenv.cfg", os.F_OK) or os.access(prefix + "/conda-meta", os.F_OK)
             names = system_paths.BELOW_PREFIX + (system_paths.BELOW_OWN_PREFIX if is_own else ())
-            found += [(f"{prefix}/{name}", "the interpreter") for name in names]
-        return found + [(directory, "installed packages") for directory in self.site_packages]
+            found += [(f"{prefix}/{name}", Purpose.INTERPRETER) for name in names]
+        return found + [(directory, Purpose.INSTALLED_PACKAGES) for directory in self.site_packages]
 
 
 def this_python() -> PythonInstallation:

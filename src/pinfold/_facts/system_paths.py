@@ -36,6 +36,6 @@ BELOW_PREFIX = ("lib", "lib64", "pyvenv.cfg", "ssl/cacert.pem", "ssl/cert.pem", 
 # Below a prefix that holds nothing but one environment.
 BELOW_OWN_PREFIX = ("include", "share")
 
-PROGRAM_FOLDERS = ("/usr/local/bin", "/usr/bin", "/bin", "/usr/local/sbin", "/usr/sbin", "/sbin")
+PROGRAM_DIRECTORIES = ("/usr/local/bin", "/usr/bin", "/bin", "/usr/local/sbin", "/usr/sbin", "/sbin")
 PROGRAM_HELPERS = ("/usr/libexec", "/usr/lib")
 PROGRAM_DATA = "/usr/share"

@@ -8,9 +8,10 @@ import os
 import sys
 
 from pinfold._errors import SandBoxError
-from pinfold._facts.system_paths import PROGRAM_FOLDERS
+from pinfold._facts.system_paths import PROGRAM_DIRECTORIES
 from pinfold._policy.decisions.files import FileRules, Grant
 from pinfold._policy.language.values import absolute
+from pinfold._policy.rule import DEFAULT_FILE
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -34,10 +35,12 @@ def file_rules(policy: "Policy") -> FileRules:
         for rule in policy.rules_for(key)
     ]
     for rule in policy.rules_for("exec"):
-        paths = [rule.value] if "/" in rule.value else [f"{directory}/{rule.value}" for directory in PROGRAM_FOLDERS]
+        paths = (
+            [rule.value] if "/" in rule.value else [f"{directory}/{rule.value}" for directory in PROGRAM_DIRECTORIES]
+        )
         paths += [sys.executable] if rule.value.startswith("python") else []
         grants += (Grant(resolve(path), "exec", "file", rule=rule) for path in paths)
-    protected = {resolve(path): "a policy file" for path in (*policy.sources, policy.directory + "/.py-sandboxes")}
+    protected = {resolve(path): "a policy file" for path in (*policy.sources, f"{policy.directory}/{DEFAULT_FILE}")}
     return FileRules(grants, policy.rules_for("ignore"), protected, {}, policy.directory, policy.learning, home())
 
 

@@ -33,11 +33,11 @@ class Learner:
         directory = os.path.dirname(self._path)
         exists = os.path.exists(self._path)
         if not os.path.isdir(directory):
-            raise SandBoxError(f"cannot learn into {self._shown!r}: its folder does not exist")
+            raise SandBoxError(f"cannot learn into {self._shown!r}: its directory does not exist")
         if exists and not os.path.isfile(self._path):
             raise SandBoxError(f"cannot learn into {self._shown!r}: it is not a regular file")
         if not os.access(directory, os.R_OK | os.W_OK) or (exists and not os.access(self._path, os.W_OK)):
-            raise SandBoxError(f"cannot learn into {self._shown!r}: it or its folder is not writable")
+            raise SandBoxError(f"cannot learn into {self._shown!r}: it or its directory is not writable")
         self._current_policy()
         _say(f"learning into '{self._shown}': everything is allowed except what DENY, ignore and unenv rules forbid")
 

@@ -20,7 +20,7 @@ from pinfold._policy import Policy, Rule, portable_path
 from pinfold._policy.capabilities import CAPABILITIES, capabilities_of
 from pinfold._policy.decisions import Rules
 from pinfold._policy.decisions.file_operations import Execute
-from pinfold._policy.decisions.files import is_within
+from pinfold._policy.decisions.files import Purpose, is_within
 from pinfold._policy.decisions.http import learned_fields
 from pinfold._policy.language import call_table, keys
 from pinfold._policy.language.eval_rules import EvalRules, profiles
@@ -50,10 +50,7 @@ class Needs:
         self._policy_file = policy_file
         self._fields = PathFields(seen, policy.directory, policy_file)
         self._pending: list[Rule] = []
-        grants = this_run.files.grants
-        self._run_directories = [grant.path for grant in grants if grant.purpose.startswith("Pinfold's run ")]
-        sources = [grant for grant in grants if grant.purpose in ("the program", "sources of allowed modules")]
-        self._sources = [grant.path for grant in sources if grant.access == "read"]
+        self._run_directories = this_run.files.granted_as(Purpose.RUN_DIRECTORY)
         self._python_path = [resolve(entry) for entry in os.environ.get("PYTHONPATH", "").split(":") if entry]
         self._roots = import_roots
         # Each step sees what the earlier ones allow: an import grants sources, and a program grants its calls.
@@ -92,7 +89,8 @@ class Needs:
             self._pending = []
 
     def _next_run(self) -> Rules:
-        program = Program(sources=self._sources, import_roots=self._roots, like=self._this_run.files)
+        files = self._this_run.files
+        program = Program(sources=files.own_sources, import_roots=self._roots, like=files)
         return Rules(self.policy, file_rules(self.policy, program))
 
     def _is_in_run_directory(self, path: str) -> bool:

@@ -9,6 +9,7 @@ import os
 
 from pinfold._facts import programs
 from pinfold._facts.links import home
+from pinfold._policy.decisions.files import Purpose
 from pinfold._policy.decisions.suggestions import CONTROL_GROUPS
 
 TYPE_CHECKING = False
@@ -46,7 +47,8 @@ def is_harmless(event: "Event") -> bool:
     if denial.action == "env":
         return target not in os.environ
     if denial.action == "write":  # numba tries the directory of an installed module first, and then the user's cache.
-        return "/__pycache__" in target and not target.endswith(".pyc") and denial.reason.endswith("installed packages")
+        is_installed = denial.reason.endswith(Purpose.INSTALLED_PACKAGES)
+        return is_installed and "/__pycache__" in target and not target.endswith(".pyc")
     if event.detail == "flush" and event.who.startswith("python"):  # SQLite flushes a database's directory if it can.
         return True
     # In a mount namespace the Python layer cannot tell that the host lacks a file too.

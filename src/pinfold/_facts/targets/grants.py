@@ -15,7 +15,7 @@ from pinfold._facts import programs, system_paths
 from pinfold._facts.links import resolve
 from pinfold._facts.targets import elf
 from pinfold._facts.targets.python import editable_roots
-from pinfold._policy.decisions.files import is_within
+from pinfold._policy.decisions.files import Purpose, is_within
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -24,19 +24,17 @@ if TYPE_CHECKING:
     from pinfold._facts.grant_list import GrantList
     from pinfold._facts.targets.python import OtherPython
 
-COMMAND, LIBRARIES, PACKAGES = "the command", "the command's libraries", "the command's packages"
-
 
 def add_scripts(found: "GrantList", scripts: "Sequence[str]", executable: str) -> None:
     """Each script names the next in its #! line, and the last names `executable`."""
-    for directory in system_paths.PROGRAM_FOLDERS:
+    for directory in system_paths.PROGRAM_DIRECTORIES:
         found.resolve(directory)  # For the links, such as /bin, by which it would start other programs.
     for script, interpreter in zip(scripts, [*scripts[1:], executable], strict=False):
         _add_file(found, script)
         directory = os.path.dirname(interpreter)
         # A script on PATH may be the user's own, with a secret in it.
         is_on_path = interpreter == executable and directory in programs.path_directories()
-        is_usual = is_on_path or directory in system_paths.PROGRAM_FOLDERS or found.is_exposed(resolve(directory))
+        is_usual = is_on_path or directory in system_paths.PROGRAM_DIRECTORIES or found.is_exposed(resolve(directory))
         if found.is_writable(resolve(script)) and not is_usual:
             raise SandBoxError(
                 f"the policy lets {script!r} be rewritten, so its #! line is not trusted to name {interpreter!r}; "
@@ -57,7 +55,7 @@ def add_libraries(found: "GrantList", executable: str, library_path: list[str]) 
             if found.is_installed(resolve(library)):
                 found.resolve(library)  # For the links that lead there.
             else:
-                found.grant(library, "read", LIBRARIES)
+                found.grant(library, "read", Purpose.COMMAND_LIBRARIES)
 
 
 def add_python(found: "GrantList", python: "OtherPython", modules: set[str]) -> list[str]:
@@ -92,11 +90,11 @@ def _add_file(found: "GrantList", path: str) -> None:
             f"{path!r} is a link that the policy lets be changed, and it leads out of the exposed paths; "
             f"if it is right, run {resolve(path)!r} itself, or expose it"
         )
-    found.grant(path, "read", COMMAND)
+    found.grant(path, "read", Purpose.COMMAND)
     # npm puts what a package requires beside it or below it.
     above, separator, _ = resolve(path).partition("/node_modules/")
     if separator and not found.is_installed(above):
-        found.grant(above + separator, "read", PACKAGES)
+        found.grant(above + separator, "read", Purpose.COMMAND_PACKAGES)
 
 
 def _doubt_about(found: "GrantList", python: "OtherPython") -> str:
@@ -127,13 +125,13 @@ def _add_installation(found: "GrantList", python: "OtherPython") -> list[tuple[s
     ]
     for path, purpose in parts:
         found.grant(path, "read", purpose)
-    found.grant(python.executable, "read", "the interpreter")
+    found.grant(python.executable, "read", Purpose.INTERPRETER)
     if is_within(resolve(python.home), python.prefixes[-1]):
         found.resolve(python.home)  # For the links that lead there.
     # Debian's leads into /etc.
     if resolve(customize := python.standard_library + "/sitecustomize.py").startswith("/etc/python3"):
-        found.grant(customize, "read", "the standard library")
-    return [*parts, (python.prefixes[0] + "/bin", "the interpreter")]
+        found.grant(customize, "read", Purpose.STANDARD_LIBRARY)
+    return [*parts, (python.prefixes[0] + "/bin", Purpose.INTERPRETER)]
 
 
 def _prefix_of(path: str, python: "OtherPython") -> str | None:

@@ -12,8 +12,27 @@ if TYPE_CHECKING:
     from typing import Any
 
 
-ANY_RUN_FOLDER = "/pinfold-*"
-PACKAGES_SOCKET = "the socket on which isolated packages are asked for"  # As a reason in `protected`.
+ANY_RUN_DIRECTORY = "/pinfold-*"
+
+
+class Purpose:
+    """Why a path is granted without a rule, or protected. Any text will do, but code tells these from the others."""
+
+    PROGRAM = "the program"
+    MODULE_SOURCES = "sources of allowed modules"
+    EDITABLE_INSTALL = "an editable install, or a directory on PYTHONPATH"
+    COMMAND = "the command"
+    COMMAND_LIBRARIES = "the command's libraries"
+    COMMAND_PACKAGES = "the command's packages"
+    INTERPRETER = "the interpreter"
+    STANDARD_LIBRARY = "the standard library"
+    INSTALLED_PACKAGES = "installed packages"
+    PINFOLD = "Pinfold"
+    RUN_DIRECTORY = "Pinfold's run directory"
+    PACKAGES_SOCKET = "the socket on which isolated packages are asked for"
+
+    OF_COMMAND = (COMMAND, COMMAND_LIBRARIES, COMMAND_PACKAGES)
+    OF_PYTHON = (INTERPRETER, STANDARD_LIBRARY, INSTALLED_PACKAGES)
 
 
 def lineage(path: str) -> list[str]:
@@ -93,6 +112,19 @@ class FileRules:
     def granted_paths(self) -> list[str]:
         """No link may come to stand at one of these, or on the way there."""
         return [*(grant.path for grant in self.grants), *self.pinned]
+
+    def granted_as(self, *purposes: str) -> list[str]:
+        return [grant.path for grant in self.grants if grant.purpose in purposes]
+
+    @property
+    def own_sources(self) -> list[str]:
+        """The script, and the source files of the local modules that it may import."""
+        purposes = Purpose.PROGRAM, Purpose.MODULE_SOURCES
+        return [grant.path for grant in self.grants if grant.purpose in purposes and grant.access == "read"]
+
+    @property
+    def editable_installs(self) -> list[str]:
+        return [path for path, purpose in self.protected.items() if purpose == Purpose.EDITABLE_INSTALL]
 
     def grant_for(self, path: str) -> Grant | None:
         """The grant that says most about a path: a writable one, else what is always granted, else a rule."""
@@ -184,7 +216,7 @@ class FileRules:
     def deny_socket(self, path: str) -> Denial | None:
         """A writable tree is not enough: a socket inside it hands over the rights of whoever serves it."""
         grant = self.exposed.get(path)
-        if self.protected.get(path) == PACKAGES_SOCKET:
+        if self.protected.get(path) == Purpose.PACKAGES_SOCKET:
             return None
         if self.learning or (grant and grant.access == "write"):
             return self._deny_hidden("connect", path)
@@ -195,7 +227,7 @@ class FileRules:
         """Those of other runs come and go, so `protected` has one entry for all in a directory."""
         directory, _, suffix = path.rpartition("/pinfold-")
         is_one = len(suffix) == 12 and not suffix.strip("0123456789abcdef")
-        return self.protected.get(directory + ANY_RUN_FOLDER) if is_one else None
+        return self.protected.get(directory + ANY_RUN_DIRECTORY) if is_one else None
 
     def _deny_unexposed(self, action: str, path: str, key: str) -> Denial | None:
         if self.learning or _deepest(self.exposed, path):

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, TypeVar
 import msgspec
 
 from pinfold import AsyncInterpreter, Policy, SandBoxCrashError, SandBoxError, SandBoxProtocolError, Template
-from pinfold._facts.system_paths import PROGRAM_FOLDERS, PROGRAM_HELPERS
+from pinfold._facts.system_paths import PROGRAM_DIRECTORIES, PROGRAM_HELPERS
 from pinfold._policy.rule import Rule
 from pinfold.integrations._backends import inside
 
@@ -52,7 +52,7 @@ def _with_own_programs(policy: Policy, workspace: str) -> Policy:
     if not policy.allows_system_programs or policy.rules_for("ignore"):  # `exec` on a directory shows all its files.
         return policy
     # The first `exec` rule takes the system's programs away, so they are named too.
-    places = [*PROGRAM_FOLDERS, *PROGRAM_HELPERS, f"{sys.prefix}/bin", sys.executable]
+    places = [*PROGRAM_DIRECTORIES, *PROGRAM_HELPERS, f"{sys.prefix}/bin", sys.executable]
     paths = [*filter(os.path.exists, places), workspace]
     added = [Rule(("exec", path, "workspace=", "the backend", "", None)) for path in paths]
     return Policy(

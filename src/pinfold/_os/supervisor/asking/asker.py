@@ -178,7 +178,7 @@ class Asker:
         files = self._rules.files
         if rule.key.startswith("expose-"):
             if any(map(files.as_run_directory, lineage(target))):
-                return "it lies in the run folder of a sandbox"
+                return "it lies in the run directory of a sandbox"
             return "a rule for a link would grant what it leads to" if added[0].path != rule.value else ""
         unread = [grant.path for grant in added if grant.access != "list" and files.deny_read(grant.path)]
         if rule.key == "python-import":  # `ignore` does not hide the sources of an allowed module.

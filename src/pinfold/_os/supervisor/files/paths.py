@@ -17,7 +17,7 @@ from pinfold._facts.links import follow
 from pinfold._os.linux import procfs
 from pinfold._os.linux.notify import TrappedCall, fail, signed
 from pinfold._os.linux.raw import AT_FDCWD, open_without_links
-from pinfold._policy.decisions.files import is_within
+from pinfold._policy.decisions.files import Purpose, is_within
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 AT_SYMLINK_NOFOLLOW, AT_EMPTY_PATH = 0x100, 0x1000
 _OWN = "/proc/self/"
 _DELETED = " (deleted)"
-_INSTALLED = ("the standard library", "installed packages", "Pinfold", "the interpreter")
+_INSTALLED = (*Purpose.OF_PYTHON, Purpose.PINFOLD)
 
 
 class ResolvedPath:
