@@ -1,6 +1,5 @@
 """`pinfold doctor`: what this host can enforce, and how to get the rest. Each provider is tried for real."""
 
-import argparse
 import json
 import os
 import platform
@@ -9,6 +8,7 @@ import sys
 import tempfile
 from typing import Any
 
+from pinfold._cli.output import argument_parser
 from pinfold._errors import SandBoxError
 from pinfold._os import providers, python_command
 from pinfold._os.providers import host_facts
@@ -24,9 +24,7 @@ _NAMESPACE_REMEDY = (
 
 
 def main(arguments: list[str]) -> int:
-    parser = argparse.ArgumentParser(prog="pinfold doctor", description="Show what this host can enforce.")
-    parser.add_argument("--json", action="store_true", help="print one JSON object")
-    as_json = parser.parse_args(arguments).json
+    as_json = argument_parser("doctor", "Show what this host can enforce.").parse_args(arguments).json
     report = _examine()
     print(json.dumps(report, indent=2) if as_json else _as_text(report))
     return 0 if report["auto"] else 1

@@ -46,7 +46,7 @@ def review(policy: "Policy", words: list[str]) -> "tuple[Policy, Program, list[s
 
 def _target(policy: "Policy", words: list[str]) -> "tuple[Policy, CommandTarget]":
     from pinfold._os.target_command import CommandTarget
-    from pinfold._policy import Policy, Rule
+    from pinfold._policy import Rule, with_rules
 
     target = CommandTarget(words)
     keys = _python_keys(policy)
@@ -62,8 +62,7 @@ def _target(policy: "Policy", words: list[str]) -> "tuple[Policy, CommandTarget]
         for module in dict.fromkeys(target.entry_modules)
         if not policy.import_rule(module)
     ]
-    rules = (*policy.rules, *implied)
-    return Policy(rules=rules, directory=policy.directory, sources=policy.sources), target
+    return with_rules(policy, (*policy.rules, *implied)), target
 
 
 def _notices(policy: "Policy", target: "CommandTarget", *, is_learning: bool) -> "Iterator[str]":

@@ -2,7 +2,6 @@
 
 import os
 import stat
-import sys
 
 from pinfold._errors import SandBoxError
 from pinfold._os import python_command
@@ -64,8 +63,6 @@ def start(
     python_sb: bool = False,
 ) -> int:
     """Runs the target under the policy that the options choose. `make_target` may add what the target implies."""
-    if os.name != "posix":
-        raise SandBoxError(f"programs cannot be confined on {sys.platform}")
     descriptors = _named_descriptors(arguments)  # Before we open any of our own.
 
     def make_job() -> Job:

@@ -5,7 +5,7 @@ import os
 import stat
 import sys
 
-from pinfold._facts.links import follow, own_link
+from pinfold._facts.links import trace
 from pinfold._policy.decisions import Fact
 from pinfold._policy.decisions import file_operations as files
 
@@ -23,7 +23,7 @@ def about_files(fact: Fact) -> object:
     if isinstance(fact, files.NamesBelow):
         return _names_below(fact.path)
     if isinstance(fact, files.ResolvesTo):
-        return _resolution_of(fact.path)
+        return trace(fact.path)
     raise TypeError(f"{fact!r} is for the caller to answer")
 
 
@@ -52,21 +52,6 @@ def places_of_module(top: str) -> list[str]:
     if spec is None:
         return []
     return [*map(os.path.normpath, [spec.origin] if spec.origin else spec.submodule_search_locations or [top])]
-
-
-def _resolution_of(path: str) -> tuple[str, list[str]]:
-    links = []
-
-    def read_link(candidate: str) -> str | None:
-        target = own_link(candidate)
-        if target is not None:
-            links.append(candidate)
-        return target
-
-    try:
-        return follow(path, read_link), links
-    except OSError:
-        return "", links
 
 
 def _names_below(top: str) -> list[str] | None:

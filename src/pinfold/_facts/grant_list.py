@@ -3,7 +3,7 @@
 import os
 import stat
 
-from pinfold._facts.links import follow, own_link
+from pinfold._facts.links import follow, own_link, trace
 from pinfold._policy.decisions.files import Grant, is_within, lineage
 
 TYPE_CHECKING = False
@@ -82,19 +82,8 @@ class GrantList:
         """Whether it leads out of the exposed paths through a link that an earlier run could have made."""
         if "write" not in self.exposed.values() and not self.writable_by_others:
             return False
-        writable_links = []
-
-        def read_link(candidate: str) -> str | None:
-            target = own_link(candidate)
-            if target is not None and self.is_writable(candidate):
-                writable_links.append(candidate)
-            return target
-
-        try:
-            end = follow(path, read_link, start="" if path.startswith("/") else os.getcwd())
-        except OSError:
-            return True
-        return bool(writable_links) and not self.is_exposed(end)
+        end, links = trace(path)
+        return not end or (any(map(self.is_writable, links)) and not self.is_exposed(end))
 
     def outside_installation(self, roots: "Sequence[str]") -> list[str]:
         directories = dict.fromkeys(self.resolve(root or ".") for root in roots)

@@ -65,6 +65,22 @@ def resolve(path: str) -> str:
         return os.path.normpath(os.path.join(start, path))
 
 
+def trace(path: str) -> tuple[str, list[str]]:
+    """Where the path leads, or "" if it is a loop or too long, and the links on the way."""
+    links = []
+
+    def read_link(candidate: str) -> str | None:
+        target = own_link(candidate)
+        if target is not None:
+            links.append(candidate)
+        return target
+
+    try:
+        return follow(path, read_link, start="" if path.startswith("/") else os.getcwd()), links
+    except OSError:
+        return "", links
+
+
 def home() -> str:
     if os.name == "nt":
         from pinfold._facts import windows

@@ -11,7 +11,7 @@ from pinfold._learn.needs import Needs
 from pinfold._learn.observations import Observations
 from pinfold._learn.policy_file import current_policy, editing
 from pinfold._learn.render import render
-from pinfold._policy import Policy
+from pinfold._policy import Policy, with_rules
 from pinfold._policy.capabilities import capabilities_of
 from pinfold._policy.decisions import Rules
 from pinfold._policy.decisions.files import FileRules
@@ -72,8 +72,7 @@ class Learner:
             _say(f"the run {cause}, so the policy may be incomplete")
 
     def _needs(self, policy: Policy) -> Needs:
-        rules = (*policy.rules, *implied_imports(self._this_run.policy))
-        policy = Policy(rules=rules, directory=policy.directory, sources=policy.sources)
+        policy = with_rules(policy, (*policy.rules, *implied_imports(self._this_run.policy)))
         return Needs(self._seen, self._this_run, self._import_roots, policy, self._name)
 
     def _current_policy(self) -> Policy:

@@ -16,12 +16,11 @@ from pinfold._learn.next_run import refusal
 from pinfold._learn.observations import Observations
 from pinfold._learn.path_fields import PathFields
 from pinfold._learn.paths import PathChooser, refused_reads
-from pinfold._policy import Policy, Rule, portable_path
+from pinfold._policy import Policy, Rule, portable_path, with_rules
 from pinfold._policy.capabilities import CAPABILITIES, capabilities_of
 from pinfold._policy.decisions import Rules
 from pinfold._policy.decisions.file_operations import Execute
 from pinfold._policy.decisions.files import Purpose, is_within
-from pinfold._policy.decisions.http import learned_fields
 from pinfold._policy.language import call_table, keys
 from pinfold._policy.language.eval_rules import EvalRules, profiles
 from pinfold._policy.language.syntax import Mistake
@@ -84,8 +83,7 @@ class Needs:
 
     def _take_in_pending(self) -> None:
         if self._pending:
-            rules = (*self.policy.rules, *self._pending)
-            self.policy = Policy(rules=rules, directory=self.policy.directory, sources=self.policy.sources)
+            self.policy = with_rules(self.policy, (*self.policy.rules, *self._pending))
             self._pending = []
 
     def _next_run(self) -> Rules:
@@ -162,10 +160,7 @@ class Needs:
                 return
 
     def _requests(self) -> None:
-        """Only the gateway's word counts: it reports each request that no `http` rule covers yet."""
-        seen = self._seen.attempted("http")
-        requests = [(method, url) for url, access in seen.items() for method in access.kernel_details]
-        for field in learned_fields(requests):
+        for field in network_needs.for_requests(self._seen):
             self._add("http", field, "through the gateway")
 
     def _sockets(self) -> None:

@@ -1,4 +1,4 @@
-"""The `net` rules that a run needed."""
+"""The `net` and `http` rules that a run needed."""
 
 import os
 import re
@@ -8,10 +8,12 @@ from pinfold._learn.next_run import refusal
 from pinfold._learn.observations import Access, Observations
 from pinfold._policy import addresses
 from pinfold._policy.decisions import Rules
+from pinfold._policy.decisions.http import rule_field
 from pinfold._policy.decisions.network import NAME_SERVER_PORTS
 from pinfold._policy.decisions.network_operations import Bind, Connect, Listen, LookUp
 from pinfold._policy.rule import is_variable_name
 
+_MOST_PATHS_LISTED = 8
 _FIRST_CLIENT_PORT = 32768  # From here up, kernels choose the ports that a UDP server answers to.
 _ENDPOINT = re.compile(r"(tcp|udp)\|([^|]+)\|([0-9]{1,5})")
 
@@ -50,6 +52,21 @@ def for_lookups(seen: Observations, rules: Rules) -> Iterator[tuple[str, str]]:
     for name, access in reversed(by_name.items()):
         if name and (refused := refusal(rules, LookUp(name))) and not refused.denial.rule:
             yield f"ALLOW|tcp|{name}|0|OUT", f"{access.who}; only looked up"
+
+
+def for_requests(seen: Observations) -> list[str]:
+    """The value of each `http` rule. Many paths below one parent, as with ids, become one pattern."""
+    by_parent: dict[str, dict[str, set[str]]] = {}
+    for url, access in seen.attempted("http").items():
+        for method in access.kernel_details:  # Only the gateway's word counts. It reports what no rule covers yet.
+            by_parent.setdefault(url.rpartition("/")[0], {}).setdefault(method, set()).add(url)
+    methods_of: dict[str, set[str]] = {}
+    for parent, by_method in by_parent.items():
+        for method, urls in by_method.items():
+            is_many = len(urls) > _MOST_PATHS_LISTED and parent.count("/") > 2
+            for url in [parent + "/*"] if is_many else urls:
+                methods_of.setdefault(url, set()).add(method)
+    return [rule_field(sorted(methods), url) for url, methods in sorted(methods_of.items())]
 
 
 def _operation(action: str, protocol: str, address: str, port: int) -> Connect | Listen | Bind:

@@ -24,6 +24,7 @@ from pinfold._policy.decisions.files import is_within, lineage
 from pinfold._policy.decisions.suggestions import (
     CONTROL_GROUPS,
     MANY,
+    PLACEHOLDERS,
     is_broad,
     is_dated,
     looks_secret,
@@ -194,7 +195,7 @@ class PathChooser:
         if looks_secret(os.path.basename(directory)) or any(map(looks_secret, untouched)):
             return len(below) >= 10 * MANY_IN_PROJECT
         # A directory that holds nothing but this run's output is its output directory.
-        return len(below) >= MANY or (writing and not set(untouched) - {".gitkeep", ".gitignore"})
+        return len(below) >= MANY or (writing and set(untouched).issubset(PLACEHOLDERS))
 
 
 def _source_of(path: str) -> str | None:

@@ -10,7 +10,7 @@ import os
 from pinfold._facts import programs
 from pinfold._facts.links import home
 from pinfold._policy.decisions.files import Purpose
-from pinfold._policy.decisions.suggestions import CONTROL_GROUPS
+from pinfold._policy.decisions.suggestions import CONTROL_GROUPS, KERNEL_FACTS
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -19,11 +19,6 @@ if TYPE_CHECKING:
 
 # Runtimes size their thread pools and heaps by these files, in their own group and in each group above it.
 _GROUP_LIMITS = ("cpu.", "cpuset.", "memory.", "pids.max", "cgroup.controllers")
-_KERNEL_FACTS = (
-    "/proc/cgroups /proc/filesystems /proc/uptime /proc/version /proc/version_signature /proc/sys/kernel/osrelease "
-    "/proc/sys/kernel/ngroups_max /proc/sys/kernel/cap_last_cap /proc/sys/crypto/fips_enabled "
-    "/proc/sys/net/core/somaxconn"
-).split()
 _ACCOUNTS = ("/etc/passwd", "/etc/group")  # libc reads them for any program that wants its user's name.
 _PIP_SETTINGS = ("/etc/pip.conf", "/etc/xdg/pip/pip.conf")
 # What would be worth an alert from anyone else: each library or program, and its (action, path or program's name).
@@ -81,7 +76,7 @@ def is_routine(action: str, path: str, who: str) -> bool:
     name = os.path.basename(path)
     if action == "read" and path.startswith(CONTROL_GROUPS + "/"):
         return name.startswith(_GROUP_LIMITS)
-    if action == "read" and path in _KERNEL_FACTS:
+    if action == "read" and path in KERNEL_FACTS:
         return True
     leads_home = home() and (home() + "/").startswith(path.rstrip("/") + "/")
     return (action, name if action == "exec" else "~" if leads_home else path) in _HABITS.get(_library_of(who), ())

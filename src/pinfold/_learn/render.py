@@ -4,6 +4,7 @@ from pinfold._errors import printable
 from pinfold._facts.links import home
 from pinfold._learn.needs import Needs
 from pinfold._policy import Policy, Rule
+from pinfold._policy.language.keys import EVAL_LISTS
 from pinfold._policy.review.risks import risk_of
 
 # Each section's keys (or the start of them), and its heading.
@@ -18,16 +19,7 @@ _SECTIONS = (
     (("eval-",), "# What strings given to eval, exec and compile may use."),
     (("os-sandbox",), "# Provider. landlock holds the same rules as the default, but shows which other paths exist."),
 )
-_JOINABLE = (
-    "python-import",
-    "python-api",
-    "exec",
-    "eval-syntax",
-    "eval-call",
-    "eval-attribute",
-    "eval-import",
-    "eval-magic",
-)
+_JOINABLE = ("python-import", "python-api", "exec", *EVAL_LISTS)
 _MAX_WIDTH = 100
 _MAX_PLACES = 3
 

@@ -75,6 +75,11 @@ def without(ranges: Ranges, holes: Ranges) -> Ranges:
     return tuple(result)
 
 
+def common(ranges: Ranges, others: Ranges) -> Ranges:
+    """What both hold, in the order of `ranges`. Those of `others` that touch are joined."""
+    return without(ranges, without(ranges, others))
+
+
 def _ranges(*texts: str) -> Ranges:
     return tuple(filter(None, map(parse_range, texts)))
 
@@ -135,6 +140,11 @@ def is_metadata(number: int) -> bool:
 def destination(number: int) -> int:
     """Where a connection really goes: to the kernel, `0.0.0.0` and `::` mean loopback."""
     return {0: LOCALHOST[0][0], V6: LOCALHOST[1][0]}.get(number, number)
+
+
+def is_loopback(address: str) -> bool:
+    number = parse_address(address)
+    return number is not None and contains(LOOPBACK, destination(number))
 
 
 PROTOCOLS = ("tcp", "udp")

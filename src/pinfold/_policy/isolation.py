@@ -4,7 +4,7 @@ Each was read together with the policy that holds its rule, and travels inside t
 run, however late its sandbox starts.
 """
 
-from pinfold._policy.policy import Policy
+from pinfold._policy.policy import Policy, imports_for, with_rules
 from pinfold._policy.rule import Rule, is_in_package
 
 TYPE_CHECKING = False
@@ -22,12 +22,9 @@ def rule_for_module(policy: Policy, module: str) -> Rule | None:
 
 def package_policy(policy: Policy, rule: Rule) -> Policy:
     """The file's rules and the right to import the package. The program's limits and lock fill the gaps."""
-    modules, _, data = rule.parsed
-    own = Policy.from_data(data)
-    imports = [Rule(("python-import", name, rule.text, rule.origin, "", None)) for name in modules]
+    own = Policy.from_data(rule.parsed[2])
     kept = [each for each in policy.rules if each.key.startswith("limit-") or (each.key == "learn" and policy.locked)]
-    rules = [*own.rules, *imports, *(each for each in kept if not own.rule_for(each.key))]
-    return Policy(rules=rules, directory=own.directory, sources=own.sources)
+    return with_rules(own, [*own.rules, *imports_for(rule), *(each for each in kept if not own.rule_for(each.key))])
 
 
 def implied_imports(of_package: Policy) -> list[Rule]:
@@ -39,7 +36,7 @@ def sandbox_policy(policy: Policy, rule: Rule) -> Policy:
     """What is left for the package's own sandbox to enforce."""
     whole = package_policy(policy, rule)
     rules = [each for each in whole.rules if not (each.key in _OF_THE_WHOLE_RUN and each in policy.rules)]
-    return Policy(rules=rules, directory=whole.directory, sources=whole.sources)
+    return with_rules(whole, rules)
 
 
 def packages(policy: Policy) -> "Iterator[tuple[Rule, Policy]]":
@@ -57,5 +54,4 @@ def as_known_inside(policy: Policy) -> Policy:
         kept = tuple(each for each in rules if each[0].startswith(("limit-", "python-import")))
         return Rule((*rule[:5], (modules, path, (kept, directory, (), False))))
 
-    rules = [reduced(rule) if rule.key == "isolate" else rule for rule in policy.rules]
-    return Policy(rules=rules, directory=policy.directory, sources=policy.sources, learning=policy.learning)
+    return with_rules(policy, [reduced(rule) if rule.key == "isolate" else rule for rule in policy.rules])

@@ -46,9 +46,8 @@ class Policy:
         for rule in by_key.get("http", ()):
             if rule.parsed[0] == "ALLOW":
                 by_key.setdefault("net", []).append(_connection_for(rule))
-        for rule in by_key.get("isolate", ()):  # An isolated module may be imported.
-            implied = (Rule(("python-import", name, rule.text, rule.origin, "", None)) for name in rule.parsed[0])
-            by_key.setdefault("python-import", []).extend(implied)
+        for rule in by_key.get("isolate", ()):
+            by_key.setdefault("python-import", []).extend(imports_for(rule))
         assign(self, "_by_key", {key: tuple(group) for key, group in by_key.items()})
         assign(self, "_derived", {})
 
@@ -289,6 +288,16 @@ class Policy:
     @property
     def allows_udp(self) -> bool:
         return self.learning or any(rule.value.startswith(("ALLOW|udp|", "ALLOW|*|")) for rule in self.rules_for("net"))
+
+
+def with_rules(policy: Policy, rules: "Iterable[Rule]") -> Policy:
+    """The same policy with these rules in the place of its own. Only Pinfold makes such rules, so no lock applies."""
+    return Policy(rules=rules, directory=policy.directory, sources=policy.sources, learning=policy.learning)
+
+
+def imports_for(isolate: Rule) -> list[Rule]:
+    """The `python-import` rules that an `isolate` rule implies."""
+    return [Rule(("python-import", name, isolate.text, isolate.origin, "", None)) for name in isolate.parsed[0]]
 
 
 def _connection_for(rule: Rule) -> Rule:

@@ -128,6 +128,19 @@ def _in_class(members: str, character: str) -> bool:
     return False
 
 
+def names_matched(parts: "Iterable[str]", names: list[str]) -> set[int]:
+    """Each number of leading names that the globs can match, one for one. `**` stands for any number of names."""
+    reached = {0}
+    for part in parts:
+        if part == "**":
+            reached = set(range(min(reached), len(names) + 1))
+        else:
+            reached = {at + 1 for at in reached if at < len(names) and matches(part, names[at])}
+        if not reached:
+            break
+    return reached
+
+
 def as_literal(text: str) -> str:
     """The pattern that matches this text alone."""
     return text.replace("[", "[[]").replace("*", "[*]").replace("?", "[?]")

@@ -7,7 +7,8 @@ import tempfile
 from typing import Any, Literal, overload
 
 from pinfold import Policy, SandBoxError, SandBoxTimeoutError
-from pinfold.integrations._backends.sandbox import PolicyLike, Sandbox, choose_policy, not_started, text
+from pinfold._workers.wire.arguments import PolicyLike
+from pinfold.integrations._backends.sandbox import Sandbox, not_started, policy_or_agent_preset, text
 from pinfold.integrations._extras import needs_extra
 
 with needs_extra("inspect-ai"):
@@ -34,7 +35,7 @@ class PinfoldSandboxEnvironment(SandboxEnvironment):
 
     def __init__(self, policy: PolicyLike | None = None) -> None:
         super().__init__()
-        self._policy = choose_policy(policy)
+        self._policy = policy_or_agent_preset(policy)
         self._sandbox = Sandbox(self._policy, tempfile.mkdtemp(prefix="pinfold-sample-"))
         self._setup_scripts: dict[str, tuple[str, list[str]]] = {}  # By Inspect's path: ours, and the interpreter.
 
@@ -141,7 +142,7 @@ class PinfoldSandboxEnvironment(SandboxEnvironment):
 def _policy_of(config: SandboxEnvironmentConfigType | None) -> Policy:
     if config is not None and not isinstance(config, str):
         raise TypeError(f"the pinfold sandbox takes the path of a policy file, not a {type(config).__name__}")
-    return choose_policy(config)
+    return policy_or_agent_preset(config)
 
 
 def _check_user(user: str | None) -> None:

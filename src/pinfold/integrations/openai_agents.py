@@ -13,8 +13,10 @@ from pathlib import Path
 from typing import Any, Literal
 
 from pinfold import Policy, SandBoxError, SandBoxTimeoutError, Template
+from pinfold._workers.host.interpreter.workspace.files import MAX_READ
+from pinfold._workers.wire.arguments import PolicyLike
 from pinfold.integrations._backends import inside
-from pinfold.integrations._backends.sandbox import MAX_READ, PolicyLike, Sandbox, choose_policy, not_started
+from pinfold.integrations._backends.sandbox import Sandbox, not_started, policy_or_agent_preset
 from pinfold.integrations._extras import needs_extra
 
 with needs_extra("openai-agents"):
@@ -177,7 +179,7 @@ class PinfoldSandboxClient(BaseSandboxClient[None]):
         instrumentation: Instrumentation | None = None,
         dependencies: Dependencies | None = None,
     ) -> None:
-        self._policy = choose_policy(policy)
+        self._policy = policy_or_agent_preset(policy)
         self._workspace = None if workspace is None else os.path.realpath(workspace)
         self._template = template
         self._instrumentation = instrumentation

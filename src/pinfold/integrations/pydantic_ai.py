@@ -11,8 +11,9 @@ from collections.abc import AsyncIterator, Mapping, Sequence
 from typing import Any, Self
 
 from pinfold import SandBoxError, SandBoxTimeoutError, Template
+from pinfold._workers.wire.arguments import PolicyLike
 from pinfold.integrations._backends import inside
-from pinfold.integrations._backends.sandbox import PolicyLike, Sandbox, choose_policy, not_started, text
+from pinfold.integrations._backends.sandbox import Sandbox, not_started, policy_or_agent_preset, text
 from pinfold.integrations._extras import needs_extra
 
 with needs_extra("pydantic-ai"):
@@ -39,7 +40,7 @@ class PinfoldBackend:
     def __init__(
         self, policy: PolicyLike | None = None, *, workspace: str | os.PathLike[str], template: Template | None = None
     ) -> None:
-        self._policy = choose_policy(policy)
+        self._policy = policy_or_agent_preset(policy)
         self._directory = os.path.abspath(workspace)
         self._template = template
         self._ref: WorkspaceRef | None = None
@@ -180,7 +181,7 @@ class PinfoldWorkspaces(AbstractCapability[Any]):
     ) -> None:
         if type(max_sandboxes) is not int or max_sandboxes < 1:
             raise ValueError(f"max_sandboxes must be a whole number of at least 1, not {max_sandboxes!r}")
-        self._policy = choose_policy(policy)
+        self._policy = policy_or_agent_preset(policy)
         self._directory = os.path.abspath(directory)
         self._template = template
         self._max_sandboxes = max_sandboxes

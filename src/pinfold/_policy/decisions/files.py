@@ -4,7 +4,7 @@ Every path here is absolute, with its links resolved. `pinfold._facts` does that
 """
 
 from pinfold._errors import Denial
-from pinfold._policy.rule import Rule, matches, portable_path
+from pinfold._policy.rule import Rule, matches, names_matched, portable_path
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -299,16 +299,8 @@ def _deepest(table: dict[str, Grant], path: str) -> Grant | None:
 
 
 def _leads(parts: list[str], names: list[str]) -> bool:
-    """Whether the pattern's parts match the first names; `**` stands for any number of them."""
-    reached = {0}
-    for part in parts:
-        if part == "**":
-            reached = set(range(min(reached), len(names) + 1))
-        else:
-            reached = {at + 1 for at in reached if at < len(names) and names[at] and matches(part, names[at])}
-        if not reached:
-            return False
-    return True
+    """Whether the pattern's parts match the first names. The one name of an empty path matches nothing."""
+    return bool(names_matched(parts, names if names[0] else []))
 
 
 def _by_rule(action: str, path: str, state: str, rule: Rule, suggestion: str = "", advice: str = "") -> Denial:

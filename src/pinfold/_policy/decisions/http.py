@@ -20,7 +20,6 @@ if TYPE_CHECKING:
 
     from pinfold._policy.policy import Policy
 
-_MOST_PATHS_LISTED = 8
 _MEANINGFUL = re.compile(r'[|$"{}<\[\\]|(?<=/):|:(?=//)')  # In a rule, or refused there as a likely mistake.
 
 
@@ -108,17 +107,3 @@ def rule_field(methods: "Iterable[str]", url: str) -> str:
     path_at = url.index("/", len("https://"))
     path = _MEANINGFUL.sub(lambda mark: f"%{ord(mark[0]):02X}", url[path_at:])
     return f"ALLOW|{','.join(methods)}|{url[:path_at]}{path}"
-
-
-def learned_fields(requests: "Iterable[tuple[str, str]]") -> list[str]:
-    """The rules for these (method, URL) pairs. Many paths below one parent, as with ids, become one pattern."""
-    by_parent: dict[str, dict[str, set[str]]] = {}
-    for method, url in requests:
-        by_parent.setdefault(url.rpartition("/")[0], {}).setdefault(method, set()).add(url)
-    methods_of: dict[str, set[str]] = {}
-    for parent, by_method in by_parent.items():
-        for method, urls in by_method.items():
-            is_many = len(urls) > _MOST_PATHS_LISTED and parent.count("/") > 2
-            for url in [parent + "/*"] if is_many else urls:
-                methods_of.setdefault(url, set()).add(method)
-    return [rule_field(sorted(methods), url) for url, methods in sorted(methods_of.items())]

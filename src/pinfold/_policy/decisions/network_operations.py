@@ -156,7 +156,7 @@ class Connect(_OnAddress):
         return rules.policy.deny_connect("tcp", self.address, self.port, names) is None
 
     def _is_own(self, facts: Facts) -> bool:
-        is_loopback = _is_loopback(self.address)
+        is_loopback = addresses.is_loopback(self.address)
         for address, takes_ipv4 in facts[OwnListeners(self.protocol, self.port)]:
             takes_family = address == "::" if ":" in self.address else takes_ipv4
             if address == self.address or (address in _WILDCARDS and is_loopback and takes_family):
@@ -182,8 +182,8 @@ class Connect(_OnAddress):
         names = list(dict.fromkeys([*current, *facts[FormerNamesOf(self.address)]]))
         # Other addresses of the same server: behind a translator, or anywhere on loopback.
         others = list(map(addresses.format_address, addresses.embedded(addresses.parse_address(self.address) or 0)))
-        if _is_loopback(self.address):
-            others += ["127.0.0.1", "::1", *filter(_is_loopback, hosts)]
+        if addresses.is_loopback(self.address):
+            others += ["127.0.0.1", "::1", *filter(addresses.is_loopback, hosts)]
         forms = [self.address, *names, *others]
         forms += [name for other in others for name in facts[NamesOf(other, named, afresh=False)][0]]
         if set(forms).isdisjoint(hosts):
@@ -196,11 +196,6 @@ class Connect(_OnAddress):
             reason = "an origin with an http or a secret rule is reached only through the gateway, over TCP"
         denial = Denial("connect", f"{self.protocol} {self.address}:{self.port}", reason)
         return Deny(denial, errno.ECONNREFUSED, fails_anyway=not self.sends)
-
-
-def _is_loopback(host: str) -> bool:
-    number = addresses.parse_address(host)
-    return number is not None and addresses.contains(addresses.LOOPBACK, addresses.destination(number))
 
 
 class Bind(_OnAddress):

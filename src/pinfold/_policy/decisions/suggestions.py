@@ -16,8 +16,12 @@ if TYPE_CHECKING:
 MANY = 5  # Files in one directory, from which on one rule for the directory is better.
 CONTROL_GROUPS = "/sys/fs/cgroup"
 
+PLACEHOLDERS = (".gitkeep", ".gitignore")  # A directory that holds only these counts as empty.
+# Libraries and runtimes ask for these, and they hold no secret.
+KERNEL_FACTS = """/proc/cgroups /proc/filesystems /proc/uptime /proc/version /proc/version_signature
+    /proc/sys/kernel/osrelease /proc/sys/kernel/ngroups_max /proc/sys/kernel/cap_last_cap /proc/sys/crypto/fips_enabled
+    /proc/sys/net/core/somaxconn""".split()
 _MAX_NAMES_CHECKED = 1000
-_PLACEHOLDERS = (".gitkeep", ".gitignore")
 _KERNEL_DIRECTORIES = ("/proc", "/sys", "/dev")
 _SYSTEM_DIRECTORIES = """/ /boot /dev /etc /home /media /mnt /opt /proc /root /run /srv /sys /tmp /usr /usr/local /var
     /var/lib /var/log /var/run /var/tmp""".split()
@@ -79,7 +83,7 @@ def foldable_directories(files: FileRules, names_in: "Callable[[str], Iterable[s
             continue
         if may_stand_for_its_files(directory, files) and not looks_secret(directory.rpartition("/")[2]):
             try:
-                others = (n for n in names_in(directory) if f"{directory}/{n}" not in paths and n not in _PLACEHOLDERS)
+                others = (n for n in names_in(directory) if f"{directory}/{n}" not in paths and n not in PLACEHOLDERS)
                 # With few rules, it must be an output directory: one that holds nothing but what they name.
                 if all(has_many and at < _MAX_NAMES_CHECKED and not looks_secret(n) for at, n in enumerate(others)):
                     found.append((key, directory))

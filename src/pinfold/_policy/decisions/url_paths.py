@@ -9,7 +9,7 @@ is sent on, and a path that hides one is refused.
 import re
 from urllib.parse import unquote
 
-from pinfold._policy.rule import as_literal, matches
+from pinfold._policy.rule import as_literal, matches, names_matched
 
 _ESCAPE = re.compile(r"%([0-9A-Fa-f]{2})")
 _PLAIN = re.compile(r"(/[A-Za-z0-9_~-][A-Za-z0-9._~-]*)*/?")
@@ -92,13 +92,6 @@ def _glob(pattern: str) -> str:
 def _matches_names(pattern: str, path: str) -> bool:
     if pattern.find("*") == len(pattern) - 1:  # As most patterns are.
         return path.startswith(pattern[:-1])
-    parts, names = pattern.split("/"), path.split("/")
-    reached = {0}
-    for part in parts:
-        if part == "**":
-            reached = set(range(min(reached), len(names) + 1))
-        else:
-            reached = {at + 1 for at in reached if at < len(names) and matches(_glob(part), names[at])}
-        if not reached:
-            return False
-    return len(names) in reached or pattern.endswith("*")
+    names = path.split("/")
+    counts = names_matched(map(_glob, pattern.split("/")), names)
+    return bool(counts) if pattern.endswith("*") else len(names) in counts

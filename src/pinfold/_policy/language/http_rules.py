@@ -28,17 +28,12 @@ def parse_http(action: str, methods: str, url: str) -> tuple[str, tuple[object, 
     if "://" in path:
         raise Mistake("a rule takes one URL; give each a line of its own")
     # In a DENY rule, each of these would match nothing.
-    if any(name in (".", "..", ".*") or name.startswith((":", "$")) for name in path.split("/")) or set("{<[") & set(
-        path
-    ):
+    has_odd_name = any(name in (".", "..", ".*") or name.startswith((":", "$")) for name in path.split("/"))
+    if has_odd_name or set("{<[") & set(path):
         raise Mistake("a URL pattern takes no '..', $NAME, :name, {name} or regular expression; write * or ${NAME}")
     pattern = quote(path, safe="/%*:@!&'()+,;=", errors="surrogateescape") or "/*"
-    return f"{action}|{','.join(named) or '*'}|{format_origin(origin)}{pattern}", (
-        action,
-        tuple(named),
-        *origin,
-        pattern,
-    )
+    text = f"{action}|{','.join(named) or '*'}|{format_origin(origin)}{pattern}"
+    return text, (action, tuple(named), *origin, pattern)
 
 
 def parse_secret(name: str, url: str) -> tuple[str, tuple[object, ...]]:
@@ -74,7 +69,7 @@ def normal_host(text: str) -> str | None:
 
 
 def is_loopback(host: str) -> bool:
-    return host == "localhost" or addresses.contains(addresses.LOOPBACK, addresses.parse_address(host) or 0)
+    return host == "localhost" or addresses.is_loopback(host)
 
 
 def format_origin(origin: Origin) -> str:

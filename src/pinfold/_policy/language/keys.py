@@ -31,9 +31,9 @@ NUMBERS = {
     "eval-max-depth": COUNT,
     "eval-max-nodes": COUNT,
 }
-_EVAL_LISTS = ("eval-syntax", "eval-call", "eval-attribute", "eval-import", "eval-magic")
+EVAL_LISTS = ("eval-syntax", "eval-call", "eval-attribute", "eval-import", "eval-magic")
 _EVAL_CHOICES = ("eval-preset", "eval-namespace", "eval-isolation")
-_COMMA_LISTS = ("unenv", "ignore", "python-import", "python-api", "exec", *_EVAL_LISTS)
+_COMMA_LISTS = ("unenv", "ignore", "python-import", "python-api", "exec", *EVAL_LISTS)
 _SINGLE = ("preset", "os-sandbox", "py-sandbox", "learn", *_EVAL_CHOICES, *NUMBERS)
 KEYS = ("env", "expose-ro", "expose-rw", "net", "http", "secret", "isolate", *_COMMA_LISTS, *_SINGLE)
 
@@ -219,7 +219,7 @@ class Line:
         value = self._normal_form(text, written) if number is None else str(number)
         action = f"{self._action}:" if self._action and ":" not in written else ""
         rule = self._rule(action + written, value, number)
-        grants = self._key in ("python-import", "python-api", *_EVAL_LISTS) and not value.startswith("DENY:")
+        grants = self._key in ("python-import", "python-api", *EVAL_LISTS) and not value.startswith("DENY:")
         if grants and self._has_expanded_star(rule, [field], "the rule allows nothing"):
             return []
         self._doubt(rule, self._misread(text, written, value))
@@ -235,7 +235,7 @@ class Line:
             return "this is minutes of CPU time, not a share of a core; write 'min' if that is meant"
         if (self._key == "python-import" and text[0] == "-") or (self._key == "exec" and text[:5].upper() == "DENY:"):
             return f"{self._key} cannot deny; list only what is allowed"
-        if self._key in _EVAL_LISTS and self._has_denied and ":" not in value and not self._action:
+        if self._key in EVAL_LISTS and self._has_denied and ":" not in value and not self._action:
             return f"it is allowed, as the line does not begin with DENY; write ALLOW:{text} or DENY:{text}"
         return ""
 

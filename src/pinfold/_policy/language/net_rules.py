@@ -1,7 +1,7 @@
 """The five fields of a `net=` rule."""
 
 from pinfold._policy import addresses
-from pinfold._policy.addresses import ALL_PORTS, GROUPS, PROTOCOLS, V6, Ranges, format_ports, normal_name, without
+from pinfold._policy.addresses import ALL_PORTS, GROUPS, PROTOCOLS, V6, Ranges, common, format_ports, normal_name
 from pinfold._policy.language.syntax import Mistake, keyword, suggest
 
 
@@ -11,7 +11,7 @@ def parse_rule(action: str, protocol: str, host: str, ports: str, direction: str
     protocol = _one_or_both(protocol, "the protocol", PROTOCOLS)
     direction = _one_or_both(direction, "the direction", ("IN", "OUT"))
     host = _parse_host(host)
-    port_ranges = without(ALL_PORTS, without(ALL_PORTS, tuple(map(_parse_ports, ports.split(",")))))
+    port_ranges = common(ALL_PORTS, tuple(map(_parse_ports, ports.split(","))))
     text = f"{action}|{protocol}|{host}|{format_ports(port_ranges)}|{direction}"
     return text, (action, protocol, host, port_ranges, direction)
 

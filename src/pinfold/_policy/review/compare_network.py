@@ -8,7 +8,7 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator
 
 from pinfold._policy import addresses
-from pinfold._policy.addresses import V6, Ranges, contains, format_ports, without
+from pinfold._policy.addresses import V6, Ranges, common, contains, format_ports, without
 from pinfold._policy.decisions.network import NetRule, NetworkRules
 from pinfold._policy.rule import Rule
 
@@ -45,7 +45,7 @@ def _added(rule: NetRule, old: NetworkRules, new: NetworkRules, edges: list[int]
             closing = [other for other in new.with_address(number) + new.with_name(rule.name) if not other.allows]
             settled = _ports(old.candidates(direction, number, names)[1] + closing, direction, protocol)
             if open_ports := without(wanted, settled):
-                gained = without(wanted, without(wanted, gained + open_ports))
+                gained = common(wanted, gained + open_ports)
                 only_internal = only_internal and not contains(addresses.PUBLIC, number)
                 if gained == wanted and not only_internal:
                     break
@@ -76,11 +76,11 @@ def _freed(rule: NetRule, new: NetworkRules, edges: list[int]) -> Iterator[str]:
         by_name = [other for other in new.with_name(rule.name) if not other.allows]
         lifted = without(rule.ports, _ports(by_name, direction, protocol))
         usable = _ports((other for other in new.rules if other.allows and _meet(other, rule)), direction, protocol)
-        lifted = without(lifted, without(lifted, usable))
+        lifted = common(lifted, usable)
         closed = lifted
         for number in _samples(denied, edges):
             still = _ports((other for other in new.with_address(number) if not other.allows), direction, protocol)
-            closed = without(closed, without(closed, still))
+            closed = common(closed, still)
             if not closed:
                 break
         if gained := without(lifted, closed):

@@ -7,14 +7,12 @@ from pinfold._policy.capabilities import capabilities_of
 from pinfold._policy.decisions.files import is_within
 from pinfold._policy.decisions.http import HttpRules
 from pinfold._policy.decisions.network import NAME_SERVER_PORTS, NetRule
-from pinfold._policy.decisions.suggestions import is_broad, looks_secret
+from pinfold._policy.decisions.suggestions import KERNEL_FACTS, is_broad, looks_secret
 from pinfold._policy.language import call_table
 from pinfold._policy.language.http_rules import is_loopback
 from pinfold._policy.policy import Policy
 from pinfold._policy.rule import Rule, matches, split_pattern
 
-_FACTS_IN_PROC = """/proc/cgroups /proc/filesystems /proc/sys/kernel/ngroups_max /proc/sys/kernel/osrelease /proc/uptime
-    /proc/version""".split()
 _RUN_LATER = """.git .github .bashrc .bash_profile .profile .zshrc .envrc .gitconfig autostart crontab cron.* systemd
     Makefile __pycache__""".split()
 _SECRET_WORDS = ("SECRET", "TOKEN", "PASSWORD", "PASSWD", "CREDENTIAL", "KEY", "AUTH", "DATABASE_URL", "DSN")
@@ -89,7 +87,7 @@ def _has_name(path: str, patterns: list[str]) -> bool:
 
 def _file_risk(path: str, writable: bool, policy: Policy, home: str) -> str:
     own_part = path.removeprefix(policy.directory) if is_within(path, policy.directory) else path
-    if is_broad(path, home) or (is_within(path, "/proc") and path not in _FACTS_IN_PROC):
+    if is_broad(path, home) or (is_within(path, "/proc") and path not in KERNEL_FACTS):
         return f"exposes far more than one program's files{', for writing too' if writable else ''}"
     if looks_secret(own_part):
         return "files of this name often hold credentials"

@@ -8,6 +8,7 @@ import sys
 
 from pinfold._denial import with_remark
 from pinfold._errors import Denial, RuleApiPermissionError, RuleFileNotFoundError, either
+from pinfold._facts.programs import is_python_name
 from pinfold._os import python_command
 from pinfold._policy.decisions import Deny
 from pinfold._policy.decisions.file_operations import Execute
@@ -87,11 +88,8 @@ def judge(function: str, candidates: "Sequence[Any]", argv: "Any") -> str:
         policy = session.policy
     elif session.asks and paths and not all(map(session.rules.shows, paths)):
         remark = _remark_on_hidden_program()
-    name = (
-        os.path.basename(str(candidates[0]) if isinstance(candidates[0], int) else text_of(candidates[0]))
-        if paths
-        else ""
-    )
+    first = candidates[0] if paths else ""
+    name = os.path.basename(str(first) if isinstance(first, int) else text_of(first))
     if refusal and (refusal.rule or not paths):
         raise RuleApiPermissionError(denials.record(refusal))
     if name in _SHELLS and (refusal or (found and _denial_of(found[0]))):
@@ -171,8 +169,7 @@ def _through(denial: Denial, function: str, name: str) -> Denial:
 
 
 def _arguments(program: str, argv: "Any") -> object:
-    name = os.path.basename(program)
-    is_python = program == locate(sys.executable) or (name.startswith("python") and not name[6:].strip("0123456789.dt"))
+    is_python = program == locate(sys.executable) or is_python_name(os.path.basename(program))
     if not is_python or not isinstance(argv, list | tuple) or not argv:
         return argv
     words = [text_of(word) for word in argv[1:]]

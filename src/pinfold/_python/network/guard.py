@@ -8,6 +8,7 @@ afterwards if the supervisor refuses. Alone, it goes by what this process has do
 import _socket
 import os
 
+from pinfold._denial import with_suggestion
 from pinfold._errors import Denial, RulePermissionError, RuleSocketConnectionRefusedError
 from pinfold._facts import name_files
 from pinfold._policy.decisions import Allow, Deny
@@ -250,7 +251,7 @@ def _with_service(denial: Denial, port: "Any" = None, _: object = None, kind: ob
     if not (denial.suggestion and 0 < number <= 65535):
         return denial
     host = denial.suggestion.split("|")[2]
-    return Denial(denial.action, denial.target, denial.reason, f"net=ALLOW|{protocol}|{host}|{number}|OUT")
+    return with_suggestion(denial, f"net=ALLOW|{protocol}|{host}|{number}|OUT")
 
 
 def _needs_rule(answer: Allow | Deny) -> bool:

@@ -9,6 +9,8 @@ from collections.abc import Callable, Iterator
 from types import SimpleNamespace
 from typing import Any
 
+from pinfold._policy.decisions.files import is_within
+
 PIECE = 4 * 2**20
 
 
@@ -87,7 +89,7 @@ def remove(path: str, workspace: str) -> None:
 
     parent, name = os.path.split(path.rstrip("/") or "/")
     target = os.path.normpath(os.path.join(os.path.realpath(parent), name))
-    if _is_within(workspace, target):
+    if is_within(workspace, target):
         raise ValueError(f"cannot remove {path!r}: it is the workspace, or holds it")
     if stat.S_ISDIR(os.lstat(target).st_mode):
         shutil.rmtree(target)
@@ -109,7 +111,7 @@ def pack(send: Callable[[bytes], object], workspace: str, left_out: list[str]) -
         if member is None or member.isdev():
             return
         if member.issym():
-            if _is_within(member.linkname, workspace):
+            if is_within(member.linkname, workspace):
                 member.linkname = os.path.relpath(member.linkname, os.path.dirname(path))
             archive.addfile(member)
         elif member.isdir():
@@ -147,7 +149,7 @@ def unpack(receive: Callable[[], bytes], workspace: str) -> None:
         for member in archive:
             names = [member.name, member.linkname] if member.islnk() else [member.name]
             paths = [os.path.realpath(os.path.join(workspace, name)) for name in names]
-            if member.isdev() or not all(_is_within(path, workspace) for path in paths):
+            if member.isdev() or not all(is_within(path, workspace) for path in paths):
                 raise PermissionError(errno.EACCES, "the archive holds a device, or leaves the workspace", member.name)
             member.mode &= 0o777
             member.uid, member.gid, member.uname, member.gname = os.getuid(), os.getgid(), "", ""
@@ -164,7 +166,3 @@ def unpack(receive: Callable[[], bytes], workspace: str) -> None:
     with tarfile.open(fileobj=stream, mode="r|*") as archive:
         archive.extraction_filter = lambda member, _: member  # Python's own would refuse a virtual environment's links.
         archive.extractall(workspace, checked(archive))
-
-
-def _is_within(path: str, directory: str) -> bool:
-    return f"{path}/".startswith(f"{directory.rstrip('/')}/")

@@ -15,13 +15,13 @@ import msgspec
 
 from pinfold import AsyncInterpreter, Policy, SandBoxCrashError, SandBoxError, SandBoxProtocolError, Template
 from pinfold._facts.system_paths import PROGRAM_DIRECTORIES, PROGRAM_HELPERS
-from pinfold._policy.rule import Rule
+from pinfold._policy import Rule, with_rules
+from pinfold._workers.host.interpreter.workspace.files import MAX_READ
+from pinfold._workers.wire.arguments import PolicyLike
 from pinfold.integrations._backends import inside
 
 T = TypeVar("T")
-PolicyLike = Policy | str | os.PathLike[str]
 
-MAX_READ = 256 * 2**20
 _COMMANDS_AT_ONCE = 12  # Each takes a worker and usually a shell, and `preset=agent` allows 64 processes.
 _SECONDS_FOR_FILES = 300.0
 _DENIALS_SHOWN = 5
@@ -37,7 +37,7 @@ class Finished(NamedTuple):
     is_cut: bool = False
 
 
-def choose_policy(policy: PolicyLike | None) -> Policy:
+def policy_or_agent_preset(policy: PolicyLike | None) -> Policy:
     """Pinfold's usual default allows no command, and so would be of no use here."""
     if policy is None:
         return Policy.parse("preset=agent")
@@ -55,9 +55,7 @@ def _with_own_programs(policy: Policy, workspace: str) -> Policy:
     places = [*PROGRAM_DIRECTORIES, *PROGRAM_HELPERS, f"{sys.prefix}/bin", sys.executable]
     paths = [*filter(os.path.exists, places), workspace]
     added = [Rule(("exec", path, "workspace=", "the backend", "", None)) for path in paths]
-    return Policy(
-        rules=[*policy.rules, *added], directory=policy.directory, sources=policy.sources, learning=policy.learning
-    )
+    return with_rules(policy, [*policy.rules, *added])
 
 
 def text(output: bytes) -> str:

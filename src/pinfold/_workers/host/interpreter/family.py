@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING
 from pinfold._errors import SandBoxError
 from pinfold._facts.file_grants import file_rules
 from pinfold._os.launcher.template import Template
-from pinfold._policy import Policy, Rule
+from pinfold._policy import Policy, Rule, with_rules
 from pinfold._policy.decisions.files import FileRules
 from pinfold._workers.host.interpreter.workspace import copies, directory
 from pinfold._workers.host.interpreter.workspace.directory import Workspace
@@ -79,10 +79,7 @@ class Family:
             self._remove_branches = weakref.finalize(self, _remove, self._branches, os.getpid())
         paths = self._workspace.path, self._branches.path
         added = [Rule(("expose-rw", path, "workspace=", "the Interpreter", "", None)) for path in paths]
-        policy = self._policy
-        return Policy(
-            rules=[*policy.rules, *added], directory=policy.directory, sources=policy.sources, learning=policy.learning
-        )
+        return with_rules(self._policy, [*self._policy.rules, *added])
 
     @property
     def hostile_directories(self) -> list[Workspace]:

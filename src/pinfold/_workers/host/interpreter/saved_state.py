@@ -17,8 +17,10 @@ import sys
 from collections.abc import Callable, Iterator
 
 from pinfold._errors import SandBoxError, SandBoxProtocolError, printable
+from pinfold._facts.links import MAX_LINKS
 from pinfold._workers.host.interpreter.workspace import directory
 from pinfold._workers.host.interpreter.workspace.directory import Workspace
+from pinfold._workers.host.interpreter.workspace.files import Path
 
 VERSION = 1
 MAX_SIZE = 4 * 2**30
@@ -26,9 +28,6 @@ _MAGIC = b"pinfold state\n\0\0"
 _HEADER = struct.Struct("<16sI32sQ32s")
 _PYTHON = str(sys.implementation.cache_tag).encode()
 _PIECE = 2**20
-_MAX_LINKS = 40  # As in the kernel.
-
-Path = str | os.PathLike[str]
 
 
 @contextlib.contextmanager
@@ -102,7 +101,7 @@ def _parent_of(path: Path, workspaces: list[Workspace]) -> Iterator[tuple[int, s
     while names:
         step = os.path.normpath(os.path.join(reached, names.pop(0)))
         if os.path.islink(step):
-            if (links := links + 1) > _MAX_LINKS:
+            if (links := links + 1) > MAX_LINKS:
                 raise OSError(errno.ELOOP, os.strerror(errno.ELOOP), os.fspath(path))
             reached, names = "/", os.path.join(reached, os.readlink(step)).split("/") + names
             continue
