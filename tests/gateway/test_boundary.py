@@ -118,7 +118,12 @@ def test_a_secret_grants_no_network_and_is_not_sent_to_the_programs_own_listener
     with StandIn(tmp_path, tls=False) as plain:
         rules = f"secret=API_TOKEN|{plain.url}\n"
         assert hostile(f"print(status(port={plain.port}, name=None))", rules).output == "ConnectionRefusedError"
-    code = f"listener = socket.create_server(('127.0.0.1', {plain.port})); print(status(port={plain.port}, name=None))"
+    code = f"""
+        import threading
+        listener = socket.create_server(("127.0.0.1", {plain.port}))
+        threading.Thread(target=lambda: print(listener.accept()[0].recv(1000)), daemon=True).start()
+        print(status(port={plain.port}, name=None))
+    """
     rules += f"http=ALLOW|*|{plain.url}\nnet=ALLOW|tcp|127.0.0.1|{plain.port}|IN"
     assert hostile(code, rules).output == "ConnectionRefusedError" and plain.seen == []
 

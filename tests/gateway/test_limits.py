@@ -95,7 +95,19 @@ def test_nothing_piles_up_for_a_client_that_does_not_read(ends):
         for _ in range(200):
             server.send(bytes(1 << 20))
             settle(connection)
-    assert len(connection.client.unsent) < 1 << 20
+            assert len(connection.client.unsent) < 1 << 20
+
+
+def test_nothing_piles_up_for_a_server_that_does_not_read(ends):
+    program, server, connection, _ = ends
+    program.sendall(b"POST / HTTP/1.1\r\nHost: localhost\r\nContent-Length: 1000000000\r\n\r\n")
+    program.setblocking(False)
+    with pytest.raises(BlockingIOError):
+        for _ in range(200):
+            program.send(bytes(1 << 20))
+            settle(connection)
+            assert len(connection.server.unsent) < 1 << 20
+    assert server.recv(4) == b"POST" and not connection.is_closed
 
 
 def test_it_holds_only_so_many_connections_and_recovers(monkeypatch):

@@ -104,7 +104,8 @@ def test_the_server_gets_the_request_that_was_judged(line, sent):
 )
 def test_no_spelling_of_a_path_gets_round_a_rule(path):
     exchange = Exchange(head(f"GET {path}"))
-    assert (exchange.sent, exchange.response()[0], len(exchange.events)) == (b"", 403, 1)
+    assert exchange.sent == b""
+    assert (exchange.response()[0], len(exchange.events)) == (403, 1)
 
 
 @pytest.mark.parametrize(
@@ -140,8 +141,9 @@ def test_no_spelling_of_a_path_gets_round_a_rule(path):
 )
 def test_a_refusal_gives_its_reason_and_nothing_is_sent(request_, status, reason):
     exchange = Exchange(request_)
+    assert exchange.sent == b""
     code, _, body = exchange.response()
-    assert (exchange.sent, code) == (b"", status) and reason in body.decode() and exchange.relay.is_finished
+    assert code == status and reason in body.decode() and exchange.relay.is_finished
     assert exchange.events[0].denial.action == "http"
 
 

@@ -184,7 +184,7 @@ def test_magics_and_commands():
         assert isinstance(py.run("x = (1\n% 2").error, SyntaxError)
 
 
-def test_no_magic_widens_the_policy():
+def test_no_magic_widens_the_policy(tmp_path):
     with Interpreter(Policy.parse("python-import=os, tempfile"), timeout=60) as py:
         py.run("import os, tempfile\nos.chdir(tempfile.gettempdir())\nopen('job.py', 'w').write('import socket')")
         for code in ("%time import socket", "%timeit import socket", "%%capture\nimport socket"):
@@ -193,7 +193,7 @@ def test_no_magic_widens_the_policy():
             assert isinstance(py.run(code).error, RuleApiPermissionError), code
         for code in ("%load_ext socket", "%run -m socket", "%pylab", "get_ipython().run_line_magic('time', str(1))"):
             assert type(py.run(code).error).__name__ == "UsageError", code
-        assert py.run("%%writefile /etc/pinfold-test\nx").denials
+        assert py.run(f"%%writefile {tmp_path}/new\nx").denials and not (tmp_path / "new").exists()
 
 
 def test_without_ipython_a_magic_says_what_to_do(py):

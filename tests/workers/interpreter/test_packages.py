@@ -35,11 +35,13 @@ def make_wheel(index, name, version, files, requires=()):
 def index(request, tmp_path, monkeypatch):
     """A directory of packages, which the host's settings name as the only source."""
     (index := tmp_path / "index").mkdir()
-    (tmp_path / "uv.toml").write_text(f"no-index = true\nno-cache = true\nfind-links = ['{index}']")
+    (settings := tmp_path / "settings/uv").mkdir(parents=True)
+    (settings / "uv.toml").write_text(f"no-index = true\nno-cache = true\nfind-links = ['{index}']")
     (tmp_path / "pip.conf").write_text(f"[global]\nno-index = true\nfind-links = {index}")
     for name in [name for name in os.environ if name.startswith(("PIP_", "UV_"))]:
         monkeypatch.delenv(name)
-    monkeypatch.setenv("UV_CONFIG_FILE", str(tmp_path / "uv.toml"))
+    # With UV_CONFIG_FILE, uv would look for no other settings, and so could not find those in a workspace.
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(settings.parent))
     monkeypatch.setenv("PIP_CONFIG_FILE", str(tmp_path / "pip.conf"))
     monkeypatch.setenv("PATH", os.path.dirname(sys.executable), prepend=os.pathsep)
     if request.param == "uv":

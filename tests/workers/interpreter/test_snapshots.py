@@ -270,13 +270,16 @@ def test_version_1_of_the_format_still_loads(agent, tmp_path):
     assert value(agent, "m.sqrt(4), g is globals()") == (2, True)
 
 
-def test_only_a_sandbox_unpickles_and_a_failed_save_keeps_the_old_file(agent, tmp_path):
+def test_only_a_sandbox_unpickles_and_a_failed_save_keeps_the_old_file(agent, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     path = tmp_path / "saved"
     value(agent, "import os, pinfold\nclass Probe:\n    def __reduce__(self): return pinfold.is_in_sandbox, ()")
-    value(agent, "probe = Probe()")
+    value(agent, "class Mover:\n    def __reduce__(self): return os.chdir, (os.path.abspath('marked'),)")
+    value(agent, "os.mkdir('marked'); probe, mover = Probe(), Mover()")
     agent.save(path)
     agent.load(path)
-    assert value(agent, "probe") is True
+    assert os.getcwd() == str(tmp_path)  # Each process that unpickles the file moves.
+    assert value(agent, "probe, os.path.basename(os.getcwd())") == (True, "marked")
     good = path.read_bytes()
     value(agent, "class Crash:\n    def __reduce__(self): os._exit(1)\ncrash = Crash()")
     for _ in ("it crashes", "the state is gone, and no run has said so"):

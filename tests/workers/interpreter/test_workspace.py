@@ -1,9 +1,12 @@
 """The workspace, `py.files` and `py.exec`. The code that owns the directory is hostile."""
 
 import asyncio
+import contextlib
 import errno
+import itertools
 import os
 import stat
+import subprocess
 import sys
 
 import pytest
@@ -110,7 +113,47 @@ def test_a_race_does_not_lead_the_application_out_of_the_workspace(agent, tmp_pa
     assert {b"", errno.EACCES} <= seen and b"another user's" not in seen
 
 
-def test_nothing_in_the_workspace_blocks_or_fills_the_application(agent, tmp_path, monkeypatch):
+@pytest.mark.parametrize("name", ["d", "d/f"])
+@pytest.mark.parametrize("use", ["read", "write", "remove", "list"])
+def test_no_moment_is_right_for_a_swap(agent, tmp_path, name, use):
+    """A real race seldom hits the gap between check and use. Here the swap comes before each system call in turn."""
+    work, other = tmp_path / "work", tmp_path / "other"
+    (other / "d").mkdir(parents=True)
+    theirs = dict.fromkeys(["f", "private"], b"another user's")
+    for each, content in theirs.items():
+        (other / "d" / each).write_bytes(content)
+    arguments = {"read": ["d/f"], "write": ["d/f", b"ours"], "remove": ["d"], "list": []}[use]
+
+    def swap_at_the_moment(frame, event, function):
+        nonlocal calls
+        if event == "c_call" and function.__module__ == "posix" and (calls := calls + 1) == moment:
+            with contextlib.suppress(FileNotFoundError):
+                os.rename(work / name, tmp_path / f"moved-{moment}")
+                os.symlink(other / name, work / name)
+
+    answers = []
+    for moment in itertools.count(1):
+        with contextlib.suppress(FileNotFoundError):
+            agent.files.remove("d")
+        agent.files.write("d/f", b"ours")
+        calls = 0
+        sys.setprofile(swap_at_the_moment)
+        try:
+            answers.append(getattr(agent.files, use)(*arguments))
+        except OSError as error:
+            answers.append(error.errno)
+        finally:
+            sys.setprofile(None)
+        assert {path.name: path.read_bytes() for path in (other / "d").iterdir()} == theirs
+        if calls < moment:
+            break
+    assert len(answers) > 5 and answers[-1] == {"read": b"ours", "list": ["d/f"]}.get(use)
+    assert "another user's" not in str(answers) and "private" not in str(answers)
+
+
+def test_nothing_in_the_workspace_blocks_or_fills_the_application(agent, tmp_path, monkeypatch, request):
+    # After a failure the deep tree would stay, and pytest, which cannot remove it, would fail in later runs.
+    request.addfinalizer(lambda: subprocess.run(["rm", "-rf", tmp_path / "work/d"], check=True))
     point = agent.snapshot()
     os.mkfifo(tmp_path / "work/pipe")
     result = agent.run("import os\nopen('sparse', 'w').truncate(900 * 2**20)\nopen('more', 'w').truncate(900 * 2**20)")
