@@ -6,7 +6,7 @@
     reports      a pipe to the supervisor (see `_events`)
     tmp, shm     the program's temporary directory, and what it sees as /dev/shm
 
-Only the last three are writable from inside.
+Only the last three are writable from inside. Some features put further files there, which are read-only.
 """
 
 import marshal

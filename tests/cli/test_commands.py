@@ -137,6 +137,11 @@ def test_check_warns_of_a_risky_grant(command, line):
     assert (result.status, [warning["rule"] for warning in result.json["warnings"]]) == (0, [line])
 
 
+def test_check_does_not_warn_of_a_fact_that_runtimes_ask_the_kernel_for(command):
+    write("expose-ro=/proc/version\nexpose-ro=/proc/sys/kernel/cap_last_cap\nexpose-ro=/proc/kallsyms")
+    assert [warning["rule"] for warning in command("check", "--json").json["warnings"]] == ["expose-ro=/proc/kallsyms"]
+
+
 @pytest.mark.parametrize(
     ("question", "line"),
     [

@@ -81,9 +81,8 @@ def _notices(policy: "Policy", target: "CommandTarget", *, is_learning: bool) ->
         return
     starts_python = any(is_python_name(os.path.basename(rule.value)) for rule in policy.rules_for("exec"))
     if (keys := _python_keys(policy)) and (target.installation or not starts_python):
-        yield f"warning: {what}, so nothing enforces {keys}" + ", except in a Python that it starts" * (
-            not target.python
-        )
+        exception = "" if target.python else ", except in a Python that it starts"
+        yield f"warning: {what}, so nothing enforces {keys}{exception}"
 
 
 def _python_keys(policy: "Policy") -> str:

@@ -175,16 +175,14 @@ class PathChooser:
         result: Paths = {}
         for depth in range(max(levels, default=0), 0, -1):
             for directory, below in levels.get(depth, {}).items():
-                if self._may_stand_for(directory, writing=writing) and self._is_worth_folding(
-                    directory, below, writing
-                ):
+                if self._is_worth_folding(directory, below, writing):
                     below = {directory: next(iter(below.values()))}
                 parent = os.path.dirname(directory)
                 (levels.setdefault(depth - 1, {}).setdefault(parent, {}) if depth > 1 else result).update(below)
         return dict(sorted(result.items()))
 
     def _is_worth_folding(self, directory: str, below: Paths, writing: bool) -> bool:
-        if len(below) < 2:
+        if len(below) < 2 or not self._may_stand_for(directory, writing=writing):
             return False
         try:
             untouched = [name for name in os.listdir(directory) if f"{directory}/{name}" not in below]

@@ -41,7 +41,7 @@ class Rule(tuple[str, str, str, str, str, "Any"]):
 
     @property
     def parsed(self) -> "Any":
-        """What the key's decision needs beyond `value`: a number, a template or the fields of a `net` rule."""
+        """What the key's decision needs beyond `value`: a number, a template, or the fields of a rule with `|`."""
         return self[5]
 
     @property

@@ -95,14 +95,8 @@ class sandboxes:
 
         if self._scope:
             raise SandBoxError("this `sandboxes()` is open already")
-        return Scope(
-            Pool(
-                choose_policy(self._config, self._rules, caller=self._caller),
-                self._init_fn,
-                self._python_args,
-                self._envs,
-            )
-        )
+        policy = choose_policy(self._config, self._rules, caller=self._caller)
+        return Scope(Pool(policy, self._init_fn, self._python_args, self._envs))
 
 
 def _as_rules(key: str, value: object) -> list[str]:

@@ -183,10 +183,9 @@ class Rename:
         if denial := rules.files.deny_move(new):
             return _answer(rules, facts, denial, new, _EITHER)
         for source, target in [(old, new), (new, old)] if self.exchanges else [(old, new)]:
-            if denial := _deny_carried_link(rules, facts, source, target) or _deny_carried_secret(
-                rules, facts, source, target
-            ):
-                return Deny(denial, errno.EACCES)
+            for deny in (_deny_carried_link, _deny_carried_secret):
+                if denial := deny(rules, facts, source, target):
+                    return Deny(denial, errno.EACCES)
         return ALLOW
 
 

@@ -50,10 +50,8 @@ def _added(rule: NetRule, old: NetworkRules, new: NetworkRules, edges: list[int]
                 if gained == wanted and not only_internal:
                     break
         if gained:
-            is_news = only_internal and not rule.ranges
-            yield _describe(rule, direction, protocol, gained) + (
-                " at an address that is not public" if is_news else ""
-            )
+            where = " at an address that is not public" if only_internal and not rule.ranges else ""
+            yield _describe(rule, direction, protocol, gained) + where
 
 
 def _reach(rule: NetRule, direction: str) -> Ranges:

@@ -75,6 +75,7 @@ def after_asking(names: list[str], denial: Denial | None) -> Denial | None:
 
 
 def _is_denied(policy: "Policy", name: str) -> bool:
+    """By any DENY rule, also that of its category."""
     return bool((denial := policy.deny_call(name)) and denial.rule)
 
 
@@ -166,4 +167,5 @@ def _named(policy: "Policy") -> list[str]:
 
 
 def _is_forbidden(policy: "Policy", name: str) -> bool:
+    """By a DENY rule that names this very function."""
     return "." in name and (rule := policy.call_rule(name)) is not None and rule.value == f"DENY:{name}"

@@ -89,10 +89,8 @@ class Lookups:
 
     def names_for(self, address: str) -> list[str]:
         """The names that led to this address lately, the latest first."""
-        answers, oldest = (
-            self._names.get(address.removeprefix("::ffff:"), {}).copy(),
-            time.monotonic() - _ANSWER_LIFETIME,
-        )
+        answers = self._names.get(address.removeprefix("::ffff:"), {}).copy()
+        oldest = time.monotonic() - _ANSWER_LIFETIME
         return sorted((name for name in answers if answers[name] > oldest), key=answers.__getitem__, reverse=True)
 
     def former_names_for(self, address: str) -> list[str]:

@@ -7,5 +7,8 @@ isolate/                   `isolate`
 shipping/                  what goes in
 worker_sandbox, worker     the processes, and one exchange with a worker
 channel, deadlines         reading and waiting
+limits                     the errors that name a limit
+questions, on_denial       asking the application before a refusal
+event_loops                where the application's async functions run
 results, records, logs     what comes out
 """

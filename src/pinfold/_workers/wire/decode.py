@@ -40,10 +40,8 @@ def decode(payload: memoryview, body_size: int, is_late: Callable[[], bool] = la
     try:
         decoder = _Decoder(payload, body_size, is_late)
         value = decoder.value(0, 0)
-        if next(decoder.steps, None) is not None or (decoder.next_atom, decoder.end) != (
-            len(decoder.atoms),
-            len(payload),
-        ):
+        has_steps_left = next(decoder.steps, None) is not None
+        if has_steps_left or decoder.next_atom != len(decoder.atoms) or decoder.end != len(payload):
             raise Malformed("data after the end of the value")
     except Late:
         raise

@@ -35,10 +35,7 @@ class Encoder:
     def encode(cls, kind: int, value: object, *, records: bool) -> tuple[Parts, Self]:
         try:
             return (encoder := cls(records, _ATOMS)).message(kind, value), encoder
-        except (
-            OverflowError,
-            UnicodeEncodeError,
-        ):  # MessagePack lacks big integers and lone surrogates. They are rare.
+        except (OverflowError, UnicodeEncodeError):  # Rare: MessagePack lacks big integers and lone surrogates.
             return (encoder := cls(records, _ATOMS - {int, str})).message(kind, value), encoder
 
     def __init__(self, records: bool, atom_types: frozenset[type]) -> None:
@@ -143,9 +140,8 @@ class Encoder:
                 return self.add(_PLAIN[cls](value), depth)
             if kind := find_kind(type_name(cls)):
                 records = self.records
-                self.records &= type_name(cls).startswith(
-                    "collections."
-                )  # No annotation looks into an array or a frame.
+                # No annotation looks into an array or a frame.
+                self.records &= type_name(cls).startswith("collections.")
                 self.sequence(format.VALUE, (type_name(cls), *kind.split(value)), depth)
                 self.records = records
                 return None

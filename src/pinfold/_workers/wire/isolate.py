@@ -9,8 +9,9 @@ other object stays where it is, and a reference crosses in its place:
 The worker counts how often it has sent each object, and the application returns those counts when it drops its handle.
 So an object that is sent again while its release is on the way stays alive.
 
-The answer to an `Operate` is a `RESULT` that holds (value, failure, buffers). A failure is (description, class, object,
-number of the callback that raised it). Each of the buffers is (new content or None, position).
+The answer to an `Operate` is a `RESULT` that holds (value, failure, buffers, changed). A failure is (description,
+class, object, number of the callback that raised it). Each of the buffers is (new content or None, position). `changed`
+names the classes of the arguments that went in as copies, and that the package has changed.
 """
 
 from typing import Any, NamedTuple

@@ -139,7 +139,7 @@ class Evaluate(NamedTuple):
 
 
 class CallbackReturned(NamedTuple):
-    """The pickle is the value."""
+    """The pickle is the value. An async tool's value comes as data instead, in the form of an answer."""
 
     number: int
 

@@ -43,9 +43,8 @@ def _definition(tool: Tool) -> str:
 def _rights(policy: Policy, workspace: str | None) -> Iterator[tuple[str, list[str]]]:
     # A rule's text is never used for `env`: it may hold a secret value.
     def values(key: str, prefix: str = "") -> list[str]:
-        written = (
-            rule.value for rule in policy.rules if rule.key == key
-        )  # Without the `net` rule that `http` implies.
+        # Not `rules_for`, which adds the `net` rule that an `http` rule implies.
+        written = (rule.value for rule in policy.rules if rule.key == key)
         return [value.removeprefix(prefix) for value in written if value.startswith(prefix)]
 
     def hosts(action: str) -> list[str]:

@@ -172,10 +172,8 @@ class Package:
                 worker.sandbox.restart_cpu_count()
             self._calls.append(loans)
             try:
-                request, on_callback = (
-                    Operate(method, place, released, logs.levels()),
-                    functools.partial(self._call_back, raised),
-                )
+                request = Operate(method, place, released, logs.levels())
+                on_callback = functools.partial(self._call_back, raised)
                 message = worker.ask(request, pickled, seconds=self._seconds_for(method), on_callback=on_callback)
             finally:
                 self._calls.pop()
