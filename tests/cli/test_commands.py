@@ -244,6 +244,17 @@ def diff(command, old, new):
         ("", "py-sandbox=false", "run without the Python layer"),
         ("learn=false", "", "learn, and add rules from the command line or from code"),
         ("", "learn=p", "learn on every run, with almost everything allowed"),
+        (
+            "python-api=ALLOW:multiprocessing.Process.start, DENY:os.fork",
+            "python-api=ALLOW:multiprocessing.Process.start",
+            "reach os.fork through an allowed call",
+        ),
+        (
+            "python-api=ALLOW:multiprocessing.Process.start, DENY:os.fork",
+            "python-api=ALLOW:multiprocessing.Process.start, DENY:process-exec",
+            "reach os.fork through an allowed call",
+        ),
+        ("eval-call=len; python-api=DENY:exec", "eval-call=len", "call builtins.exec, within the eval keys"),
         ("eval-call=len", "eval-call=len, abs", "eval-call=abs"),
         ("eval-timeout=1s", "eval-timeout=5s", "go past eval-timeout=1"),
         ("eval-isolation=process", "eval-isolation=none", "eval-isolation=none"),
@@ -262,6 +273,8 @@ def test_diff_tells_a_gain_from_a_loss(command, narrow, wide, right):
         ("net=ALLOW|*|a.test|1|OUT", "net=ALLOW|tcp|A.test|1|OUT; net=ALLOW|udp|a.test|1|OUT"),
         ("python-import=os", "python-import=os, os.path"),
         ("limit-time=1m", "limit-time=60s; port=1"),
+        ("python-api=DENY:os.fork, DENY:exec", ""),
+        ("eval-call=len; python-api=DENY:exec, DENY:eval, DENY:compile", "eval-call=len; python-api=DENY:dynamic-code"),
         ("ignore=.env; unenv=A; python-api=DENY:*; net=DENY|*|*|*|*", ""),
     ],
 )

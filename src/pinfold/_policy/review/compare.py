@@ -34,6 +34,7 @@ def gains(old: Policy, new: Policy, old_files: FileRules, new_files: FileRules) 
         *_variable_gains(old, new),
         *_import_gains(old, new),
         *_call_gains(old, new),
+        *_indirect_call_gains(old, new),
         *_program_gains(old, new, old_files, new_files),
         *_setting_gains(old, new),
         *eval_gains(old, new),
@@ -160,6 +161,22 @@ def _call_gains(old: Policy, new: Policy) -> Iterator[Change]:
             yield "calls", "call functions that start programs", new.call_rule(category) or new.rule_for("exec")
         for name in sorted(gained):
             yield "calls", f"call {name}", new.call_rule(name) or old.call_rule(name)
+
+
+def _indirect_call_gains(old: Policy, new: Policy) -> Iterator[Change]:
+    """Some calls go through without a rule of their own, unless a DENY stops them."""
+    allows_any = not all(map(new.deny_call, call_table.names()))
+    has_eval_keys = any(rule.key.startswith("eval-") for rule in new.rules)
+    for name in filter(new.deny_call, call_table.names()):
+        before, after = old.call_rule(name), new.call_rule(name)
+        if before is None or not before.value.startswith("DENY:"):
+            continue
+        if call_table.category_of(name) == "dynamic-code":
+            if has_eval_keys and after is None:
+                yield "calls", f"call {name}, within the eval keys", before
+        # A grant covers what its function calls for itself. Only a DENY of the very function holds against that.
+        elif allows_any and before.value == f"DENY:{name}" and not (after and after.value == before.value):
+            yield "calls", f"reach {name} through an allowed call", before
 
 
 def _program_gains(old: Policy, new: Policy, old_files: FileRules, new_files: FileRules) -> Iterator[Change]:
