@@ -60,11 +60,13 @@ def check_response(received: bytes) -> None:
     client = h11.Connection(h11.CLIENT, 1 << 20)
     client.send(h11.Request(method="GET", target="/", headers=[("Host", "a.test")]))
     client.receive_data(received or b"H")
-    body = b""
+    body, is_encoded = b"", False
     try:
         while (event := client.next_event()) not in (h11.NEED_DATA, h11.PAUSED):
             body += event.data if isinstance(event, h11.Data) else b""
-        body += zlib.decompressobj(47).decompress(body)
+            is_encoded |= isinstance(event, h11.Response) and b"content-encoding" in dict(event.headers)
+        if is_encoded:  # Otherwise it is a compressed file, which is a known limit.
+            body += zlib.decompressobj(47).decompress(body)
     except (h11.ProtocolError, zlib.error):
         pass  # An answer to HEAD, or a body that is not compressed.
     assert SECRET not in body

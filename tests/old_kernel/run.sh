@@ -19,7 +19,8 @@ for tool in qemu-system-$machine debootstrap mke2fs; do
 done
 [[ $EUID == 0 ]] || { echo "building the Debian tree needs root" >&2; exit 1; }
 
-if [[ ! -e $work/ready-with-crun ]]; then
+libraries="aiodns cloudpickle msgspec numpy pexpect psutil pycurl pytest pytest-timeout pyzmq regex rich"
+if [[ ! -e $work/libraries || $(<"$work/libraries") != "$libraries" ]]; then
     rm -rf --one-file-system "$root"
     mkdir -p "$root"
     packages=linux-image-$ARCH,python3-venv,bubblewrap,libseccomp2,busybox,crun,netavark,golang-github-containers-common
@@ -29,9 +30,9 @@ if [[ ! -e $work/ready-with-crun ]]; then
     rm -f "$root"/var/cache/apt/archives/*.deb
     chroot "$root" python3 -m venv /opt/venv
     "$PYTHON" -m pip download --quiet --dest "$root/wheels" --python-version 3.11 --only-binary :all: \
-        --platform manylinux_2_28_$machine numpy pexpect pytest pytest-timeout
+        --platform manylinux_2_28_$machine --platform manylinux2014_$machine $libraries
     chroot "$root" sh -c '/opt/venv/bin/pip --isolated install --quiet --no-index /wheels/*.whl && rm -r /wheels'
-    touch "$work/ready-with-crun"
+    echo "$libraries" >"$work/libraries"
 fi
 
 rm -rf "$root/project"
