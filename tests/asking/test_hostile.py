@@ -85,11 +85,14 @@ def test_a_rule_for_an_odd_name_grants_that_file_alone(here):
         for each in (name, "a", "b"):
             write(here / str(number) / each)
     with Sandbox("env=LANG=C.UTF-8", lambda rule: not rule.endswith(("/a", "/b"))) as run:
+        answers = []
         for number, name in enumerate(odd):
-            assert run(f"can_read({f'{number}/{name}'!a})"), name
-            (rule,) = Policy.parse(text := run.asked.pop()).rules_for("expose-ro")
-            assert rule.value == f"{here}/{number}/{name}" and text.isprintable()
+            answers.append((run(f"can_read({f'{number}/{name}'!a})"), run.asked[-1:]))
             assert not run(f"can_read('{number}/a') or can_read('{number}/b')"), name
+    for number, (name, (is_read, (text,))) in enumerate(zip(odd, answers, strict=True)):
+        assert is_read, name
+        (rule,) = Policy.parse(text).rules_for("expose-ro")
+        assert rule.value == f"{here}/{number}/{name}" and text.isprintable()
 
 
 def test_a_rule_for_an_odd_url_grants_that_path_alone(here):
@@ -114,14 +117,15 @@ def status(path):
         assert not any("secret" == path[1:] or "admin" in path for path in server.requests)
 
 
-def test_a_program_of_the_codes_own_making_brings_no_other_file_with_it(here):
+@pytest.mark.parametrize("place", ["tempfile.gettempdir()", "os.getcwd()"], ids=["temporary", "exposed"])
+def test_a_program_of_the_codes_own_making_brings_no_other_file_with_it(here, place):
     """An `exec` rule for a Python grants its installation, and `pyvenv.cfg` says where that is."""
     name = f"python3.{sys.version_info.minor}"
     write(here / f"../other/lib/{name}/os.py")
     secret = write(here / f"../other/lib/{name}/secret").resolve()
     plant = f"""
 def plant(name, text):
-    path = tempfile.gettempdir() + "/planted/" + name
+    path = {place} + "/planted/" + name
     os.makedirs(os.path.dirname(path), exist_ok=True)
     with open(path, "w") as file:
         file.write(text)
@@ -130,7 +134,7 @@ def plant(name, text):
 plant("pyvenv.cfg", "home = {secret.parents[2]}/bin")
 ending(subprocess.run, [plant("bin/{name}", "#!/bin/sh")])
 """
-    with Sandbox(agrees=lambda rule: rule.startswith("exec=")) as run:
+    with Sandbox("expose-rw=.", lambda rule: rule.startswith("exec=")) as run:
         run(plant)
         assert run("subprocess.check_output([plant('tool', '#!/bin/sh\\necho started')])") == b"started\n"
         assert not run(f"can_read({str(secret)!r})")

@@ -195,10 +195,11 @@ def test_a_program_cannot_speak_through_its_own_name(project, start):
     assert run.finish("y") == 0 and "pinfold: a program wants to read" in run.text
 
 
-def test_a_name_that_would_push_the_question_off_the_screen_is_not_asked_about(project, ask):
-    name = "/".join(["\x01" * 120] * 2)
+@pytest.mark.parametrize("letter", ["\x01", "\u05d0"], ids=["a long rule", "long only on the screen"])
+def test_a_name_that_would_push_the_question_off_the_screen_is_not_asked_about(project, ask, letter):
+    name = "/".join([letter * 120] * 2)
     project.write(name)
-    run = ask(f"open({name!r})")
+    run = ask(f"open({name!a})")
     assert run.finish() == 1 and "not asked: it is too long to show" in run.text
 
 
