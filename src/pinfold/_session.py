@@ -144,10 +144,10 @@ def _replace(path: str, data: "Any") -> None:
     os.replace(path + ".new", path)
 
 
-def join(directory: str) -> Session:
-    """Called once inside, before the program starts."""
+def join(directory: str, inherited: Session | None = None) -> Session:
+    """Called once inside, before the program starts. A fork of the supervisor has the session in its memory."""
     global _current
-    _current = _JoinedSession(directory)
+    _current = inherited or _JoinedSession(directory)
     return _current
 
 

@@ -9,6 +9,7 @@ import pytest
 
 import pinfold
 from pinfold import Policy
+from pinfold._os import aside, run_directory
 from pinfold._os.linux import procfs
 from pinfold._workers.host import worker_sandbox
 from support.host import require
@@ -207,3 +208,22 @@ def test_a_sandbox_does_not_get_back_a_right_that_the_application_gave_up(projec
     """
     assert project.finish(application(project, code)).output == "200"
     assert_nothing_left(project)
+
+
+@pytest.mark.parametrize("preload", [[], ["json"]])
+def test_a_start_that_fails_in_a_fork_gives_its_reason(preload, tmp_path, monkeypatch):
+    with pinfold.Template(preload) as template:
+        with monkeypatch.context() as patch, pytest.raises(pinfold.SandBoxError, match=r"cannot make .*/gone/run"):
+            patch.setattr(run_directory, "choose", lambda preferred: f"{tmp_path}/gone/run")
+            value("", "1", template=template)
+        assert value("", "1", template=template) == 1
+
+
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")  # The test runner has threads.
+def test_a_step_that_dies_in_its_fork_is_an_error(monkeypatch):
+    monkeypatch.setattr(aside, "is_worthwhile", True)
+    assert aside.work_aside(os.getpid) != os.getpid()
+    with pytest.raises(pinfold.SandBoxError, match="died"):
+        aside.work_aside(lambda: os._exit(1))
+    with pytest.raises(pinfold.SandBoxError, match=r"cannot start.*No such file"):
+        aside.work_aside(lambda: os.stat("/no/such/file"))

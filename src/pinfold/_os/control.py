@@ -22,7 +22,6 @@ if TYPE_CHECKING:
     from pinfold._policy import Policy
 
 WORKER_MODULE = "pinfold._workers.guest.main"
-_FORKED_MODULE = "pinfold._workers.guest.forked"  # Its `run` stands for `python -m WORKER_MODULE` after a fork.
 CHANNEL = 3  # The descriptor on which the program serves the application.
 SWEEP, RESTART_CPU_COUNT, COUNT_PROCESSES, CLOSE = b"s", b"r", b"n", b"c"
 PACKAGES = "packages"  # In the run directory: the socket of the keeper of isolated packages.
@@ -47,7 +46,7 @@ def launcher_command(control_descriptor: int, channel_descriptor: int) -> list[s
 
 
 def template_command(descriptor: int, preload: "Sequence[str]") -> list[str]:
-    call = f"serve({descriptor}, {os.getpid()}, {_FORKED_MODULE!a}, {list(preload)!a})"
+    call = f"serve({descriptor}, {os.getpid()}, {list(preload)!a})"
     isolation = ["-I"] if sys.flags.isolated else ["-P"]
     return [sys.executable, *isolation, "-c", calling("pinfold._os.launcher.template_process", call)]
 
@@ -60,12 +59,11 @@ def describe_job(
     import_roots: "Sequence[str]" = (),
     environment: "Mapping[str, str] | None" = None,
     learn_file: str | None = None,
-    working_directory: str | None = None,
     asks: bool = False,
 ) -> tuple[object, ...]:
     """As builtins, for `for_application.job_of`."""
     target = arguments, list(modules), list(import_roots)
-    return policy.to_data(), *target, dict(environment or {}), learn_file, working_directory, asks
+    return policy.to_data(), *target, dict(environment or {}), learn_file, asks
 
 
 def launcher_request(job: tuple[object, ...]) -> bytes:

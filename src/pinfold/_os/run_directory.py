@@ -6,8 +6,8 @@ from pinfold._errors import SandBoxError
 from pinfold._os.job import say
 
 
-def choose(name: str, preferred: str | None = None) -> str:
-    """The launcher and the supervisor each work it out, so that either can remove it without a word from the other."""
+def choose(preferred: str | None = None) -> str:
+    """A new path. It is known before the supervisor starts, so that whoever outlives the other can remove it."""
     # /dev/shm is replaced inside.
     bases = [
         base
@@ -15,7 +15,7 @@ def choose(name: str, preferred: str | None = None) -> str:
         if base and not base.startswith("/dev/shm")
     ]
     usable = (base for base in bases if os.path.isdir(base) and os.access(base, os.W_OK | os.X_OK))
-    return os.path.join(os.path.realpath(next(usable, "/tmp")), name)
+    return os.path.join(os.path.realpath(next(usable, "/tmp")), f"pinfold-{os.urandom(6).hex()}")
 
 
 def create(directory: str) -> None:

@@ -26,16 +26,22 @@ _DATABASES = {
 
 def patch(module: "ModuleType", session: "Session") -> None:
     place, path, entry_type, by_name, by_number, all_entries = _DATABASES[module.__name__]
-    with open(session.directory + FILE, "rb") as file:
-        own = marshal.loads(file.read())[place]
+    known: list[tuple[object, ...]] = []
+
+    # Both wait for a call, since most programs only import these modules.
+    def own_entry() -> tuple[object, ...]:
+        if not known:
+            with open(session.directory + FILE, "rb") as file:
+                known.append(marshal.loads(file.read())[place])
+        return known[0]
 
     def refusal() -> "Denial | None":
-        """Decided at each call, since most programs only import these modules."""
         answer = decide(session.rules, Open(path))
         return answer.denial if isinstance(answer, Deny) else None
 
     def finder(field: int) -> "Function":
         def find(original: "Function", *key: object, **named: object) -> object:
+            own = own_entry()
             is_own = own and key == (own[field],) and type(key[0]) is type(own[field]) and not named
             if is_own and (session.policy.learning or refusal()):
                 return getattr(module, entry_type)(own)

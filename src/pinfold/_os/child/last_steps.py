@@ -17,8 +17,9 @@ if TYPE_CHECKING:
     from typing import NoReturn
 
     from pinfold._os.linux.landlock import Ruleset
+    from pinfold._session import Session
 
-    ForkedProgram = Callable[[dict[str, str]], NoReturn]
+    ForkedProgram = Callable[[dict[str, str], Session], NoReturn]
 
 LISTENER = b"L"  # With the seccomp listener attached.
 FAILED = b"F"  # With the reason.
@@ -44,6 +45,7 @@ class Recipe:
         self.environment = environment
         self.blocked_signals = blocked_signals
         self.forked_program = forked_program  # From a template: it is called in place of executing the command.
+        self.session: Session | None = None  # For that call.
         self.redirections: dict[int, int] = {}
         self.resource_limits: dict[str, int] = {}
         # The kernel base, which the providers `subprocess` and `none` leave out.
@@ -60,9 +62,9 @@ def become_program(recipe: Recipe, channel: int) -> "NoReturn":
             _confine(recipe, channel)
         if recipe.resource_limits:
             _limit_resources(recipe.resource_limits)
-        if recipe.forked_program:
+        if recipe.forked_program and recipe.session:
             _shed_as_an_exec_would(recipe)
-            recipe.forked_program(recipe.environment)
+            recipe.forked_program(recipe.environment, recipe.session)
         if _signal.getsignal(_signal.SIGINT) != _signal.SIG_IGN:
             _signal.signal(_signal.SIGINT, _signal.SIG_DFL)
         for number in (_signal.SIGPIPE, _signal.SIGXFSZ):  # Python ignores them, and a command would inherit that.
@@ -77,7 +79,8 @@ def _shed_as_an_exec_would(recipe: Recipe) -> None:
     from pinfold._os.linux import procfs, raw
 
     if recipe.abi:
-        while procfs.status(os.getpid(), "Threads") > 1:  # The one that handed the listener over has no filter.
+        # The thread that handed the listener over has no filter.
+        while recipe.traps_sends and procfs.status(os.getpid(), "Threads") > 1:
             os.sched_yield()
         try:
             raw.syscall("execve", 0, 0, 0)  # It fails, but the supervisor decides every call after the first one.

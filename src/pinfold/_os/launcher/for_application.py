@@ -31,9 +31,7 @@ def job_of(described: "tuple[Any, ...]") -> Job:
     from pinfold._os.target import PythonTarget
     from pinfold._policy import Policy
 
-    policy, arguments, modules, import_roots, environment, learn_file, working_directory, asks = described
-    if working_directory:  # A launcher has inherited it, but a fork of a template has not.
-        os.chdir(working_directory)
+    policy, arguments, modules, import_roots, environment, learn_file, asks = described
     target = PythonTarget(this_python(), arguments, modules=modules, import_roots=import_roots)
     return Job(Policy.from_data(policy), target, environment=environment, learn_file=learn_file, asks=asks)
 

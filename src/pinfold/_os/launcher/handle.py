@@ -59,7 +59,6 @@ class Sandbox:
         python_args: Sequence[str] = (),
         import_roots: Sequence[str] = (),
         modules: Sequence[str] = (),
-        environment: Mapping[str, str] | None = None,
         host_environment: Mapping[str, str] | None = None,
         learn_file: str | None = None,
         stdout: int | None = None,
@@ -87,8 +86,7 @@ class Sandbox:
         if template is not None and not isinstance(template, Template):
             raise TypeError(f"template must be a pinfold.Template, not {type(template).__name__}")
         host = os.environ if host_environment is None else host_environment
-        forwarded = policy.environment(host) if capabilities_of(policy).confines else dict(host)
-        variables = forwarded | dict(environment or {})
+        variables = policy.environment(host) if capabilities_of(policy).confines else dict(host)
         is_plain = module == control.WORKER_MODULE and not python_args and not learn_file
         self.is_forked = is_plain and _fork_can_give(policy, variables)
         job = control.describe_job(
@@ -96,9 +94,8 @@ class Sandbox:
             [*python_args, "-P", "-m", module],
             modules=modules,
             import_roots=[os.fspath(root) for root in import_roots],
-            environment=variables if self.is_forked else environment,
+            environment=variables if self.is_forked else None,
             learn_file=learn_file and os.path.abspath(learn_file),
-            working_directory=os.getcwd() if self.is_forked else None,
             asks=questions is not None,
         )
         if self.is_forked:
@@ -132,6 +129,7 @@ class Sandbox:
         stdout: int | None,
         stderr: int | None,
     ) -> None:
+        inherited = procfs.status(os.getpid(), "Umask", 8), os.getcwd()  # As a launcher would.
         for _ in range(2):  # The template may be killed while our request waits. The next try replaces it.
             with open(os.devnull, "wb") as nowhere:
                 streams = [_open_or(given, number, nowhere.fileno()) for number, given in ((1, stdout), (2, stderr))]
@@ -141,12 +139,9 @@ class Sandbox:
                     template._fork([far_control.fileno(), far_channel.fileno(), *streams])
             match read_frame(self._control.fileno()):
                 case (control.FORKED, supervisor):
-                    name = f"pinfold-{os.urandom(6).hex()}"
-                    directory = run_directory.choose(name, path_variables["TMPDIR"])
+                    directory = run_directory.choose(path_variables["TMPDIR"])
                     self._launcher = _ForkedSupervisor(supervisor, self._control, directory)
-                    self._control.sendall(
-                        frame((os.getpid(), name, procfs.status(os.getpid(), "Umask", 8), path_variables, job))
-                    )
+                    self._control.sendall(frame((os.getpid(), directory, *inherited, path_variables, job)))
                     return
                 case answer:
                     self.channel.close()

@@ -11,6 +11,7 @@ import os
 import sys
 
 from pinfold._errors import SandBoxError
+from pinfold._os import run_directory
 from pinfold._os.job import CANNOT_START, NO_MORE_PROCESSES, READY, PreparedJob, frame, read_frame, say
 
 TYPE_CHECKING = False
@@ -43,7 +44,7 @@ def run(make_job: "Callable[[], Job]", application: "Application | None" = None)
 def _watch(make_job: "Callable[[], Job]", application: "Application | None") -> int:
     _import_only_the_standard_library()
     _keep_descriptors_out()
-    run_name = f"pinfold-{os.urandom(6).hex()}"
+    directory = run_directory.choose()
     every_signal = _signal.valid_signals()
     blocked_before = list(_signal.pthread_sigmask(_signal.SIG_BLOCK, every_signal))
     _signal.signal(_signal.SIGCHLD, lambda number, frame: None)  # If it were ignored, no status could be collected.
@@ -56,7 +57,7 @@ def _watch(make_job: "Callable[[], Job]", application: "Application | None") -> 
             os.close(result)
             from pinfold._os.supervisor.main import Launcher, supervise
 
-            status = supervise(run_name, lambda: _receive_job(orders), Launcher(orders), application, blocked_before)
+            status = supervise(directory, lambda: _receive_job(orders), Launcher(orders), application, blocked_before)
             os.write(result_end, b"%d" % status)
         except BrokenPipeError:
             pass  # The launcher was killed.
@@ -67,11 +68,10 @@ def _watch(make_job: "Callable[[], Job]", application: "Application | None") -> 
         finally:
             os._exit(0)
     os.close(orders)
-    from pinfold._os import run_directory
     from pinfold._os.launcher import preparation
 
     try:
-        _send(orders_end, frame(vars(preparation.prepare(make_job(), run_name))))
+        _send(orders_end, frame(vars(preparation.prepare(make_job(), directory))))
     except (SandBoxError, OSError) as error:
         _send(orders_end, frame(str(error) if isinstance(error, SandBoxError) else f"cannot start: {error}"))
     from pinfold._os import process_tree
@@ -95,7 +95,7 @@ def _watch(make_job: "Callable[[], Job]", application: "Application | None") -> 
         return int(os.read(result, 16))
     except (BlockingIOError, ValueError):
         process_tree.kill_children(spare=unrelated)
-        run_directory.remove(run_directory.choose(run_name))
+        run_directory.remove(directory)
         say("the supervisor died, so the program was killed")
         return CANNOT_START
 

@@ -17,8 +17,7 @@ if TYPE_CHECKING:
     from pinfold._policy.decisions.files import FileRules
 
 
-def prepare(job: Job, run_name: str) -> PreparedJob:
-    directory = run_directory.choose(run_name)
+def prepare(job: Job, directory: str) -> PreparedJob:
     run_directory.create(directory)
     _compile_own_bytecode()
     forwarded = _forwarded_variables(job)

@@ -20,55 +20,38 @@ import select
 import sys
 
 from pinfold._errors import SandBoxError
-from pinfold._os import control, process_tree
+from pinfold._os import aside, control, process_tree
 from pinfold._os.job import CANNOT_START, NO_MORE_PROCESSES, Outcome, PreparedJob, frame, read_frame
-from pinfold._os.launcher import preparation
-from pinfold._os.launcher.for_application import job_of
+from pinfold._os.launcher import template_memory
 from pinfold._os.linux.raw import syscall
 from pinfold._os.supervisor.application import send_end
 from pinfold._os.supervisor.main import supervise
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable
-    from typing import NoReturn
+    from typing import Any, NoReturn
 
-    Program = Callable[[dict[str, str]], NoReturn]
-
-# What most supervisors load late. Here it is loaded once, and shared.
-_FOR_SUPERVISORS = """filter linux.seccomp linux.notify linux.namespaces supervisor.dispatch supervisor.judge
-    supervisor.files.opening supervisor.files.directory_ops supervisor.files.metadata supervisor.processes
-    supervisor.limits.enforcement supervisor.network.socket_calls target providers.outer_filter""".split()
-_FILLING, _BYTES_OVERHEAD = 60_000, sys.getsizeof(b"")
-_LARGE_HOLES = (8192, 4096, 2048, 1024, 768, 640, 528)  # Above 512 bytes, Python takes its blocks from malloc.
-_filling: list[object] = []
+    from pinfold._os.child.last_steps import ForkedProgram
 
 
-def serve(descriptor: int, application: int, guest: str, preload: list[str]) -> "NoReturn":
-    """`guest` names the module whose `run` is the program."""
+def serve(descriptor: int, application: int, preload: list[str]) -> "NoReturn":
     gc.disable()
     requests = _socket.socket(fileno=descriptor)
     whole_path = list(sys.path)
     _reset_what_was_inherited()
     try:
-        for name in _FOR_SUPERVISORS:
-            __import__(f"pinfold._os.{name}")
-        for name in ("pinfold._facts.local_modules", "pinfold._policy.language.call_table", "grp", "pwd", guest):
-            __import__(name)
+        guest = template_memory.load_pinfold()
         _import_installed(preload)
     except BaseException as error:
         reason = str(error) if isinstance(error, SandBoxError) else f"{type(error).__name__}: {error}"
         requests.send(reason.encode(errors="replace")[: control.MAX_TEMPLATE_ANSWER])
         os._exit(1)
-    sys.modules[guest].before_forks(whole_path)
-    # CPython's cache of attributes holds names from all over the heap. A fork would copy a page to evict one.
-    (getattr(sys, "_clear_internal_caches", None) or sys._clear_type_cache)()
-    gc.collect()
-    _fill_holes()
-    gc.freeze()  # A collection in a fork would otherwise copy every page.
+    guest.before_forks(whole_path)
+    aside.is_worthwhile = not preload
+    template_memory.settle()
     process_tree.adopt_orphans()
     requests.send(control.TEMPLATE_READY)
-    _Forker(requests, application, whole_path, sys.modules[guest].run).serve()
+    _Forker(requests, application, whole_path, guest.run).serve()
 
 
 def _reset_what_was_inherited() -> None:
@@ -90,7 +73,7 @@ def _import_installed(modules: list[str]) -> None:
     import tempfile
     import threading
 
-    before = _shared_by_forks()
+    before, variables = _shared_by_forks(), dict(os.environ)
     with tempfile.TemporaryDirectory(prefix="pinfold-template-") as home:  # Not the user's, with its settings.
         os.environ["HOME"] = home
         for name in modules:
@@ -100,18 +83,14 @@ def _import_installed(modules: list[str]) -> None:
                 raise SandBoxError(
                     f"{error}; a template imports only installed packages, and no editable one"
                 ) from None
+    os.environ.clear()  # Anyone could make that home directory again, and a supervisor may start a Python.
+    os.environ.update(variables)
     left = [*sorted(_shared_by_forks() - before), *(f"the thread {each.name}" for each in threading.enumerate()[1:])]
     if left:
         raise SandBoxError(
             f"the imports left {', '.join(left)} open, which forks cannot have to themselves; import that package with "
             "Interpreter(preload=...) instead"
         )
-
-
-def _fill_holes() -> None:
-    """Imports leave free blocks all over the heap. A fork that used them would copy a page for each new object."""
-    for size in (*_LARGE_HOLES, *range(512, 40, -16)):
-        _filling.append([bytes(size - _BYTES_OVERHEAD) for _ in range(_FILLING // size)])
 
 
 def _shared_by_forks() -> set[str]:
@@ -123,7 +102,9 @@ def _shared_by_forks() -> set[str]:
 
 
 class _Forker:
-    def __init__(self, requests: _socket.socket, application: int, whole_path: list[str], program: "Program") -> None:
+    def __init__(
+        self, requests: _socket.socket, application: int, whole_path: list[str], program: "ForkedProgram"
+    ) -> None:
         self._requests = requests
         self._whole_path = whole_path
         self._program = program
@@ -187,23 +168,29 @@ class _Forker:
                 os.close(descriptor)
             os.write(control_socket, frame((control.FORKED, os.getpid())))
             if (request := read_frame(control_socket)) is not None:
-                application, run_name, umask, variables, job = request
+                application, directory, umask, *wanted = request
                 os.umask(umask)
-                os.environ.clear()
-                os.environ.update(variables)
                 served = control.Application(application, control_socket)
-                supervise(run_name, lambda: self._prepare(job, run_name), None, served, [], self._program)
+                supervise(directory, lambda: self._prepare(directory, *wanted), None, served, [], self._program)
             os._exit(0)
         except BaseException as error:
             sys.excepthook(type(error), error, error.__traceback__)
         finally:
             os._exit(1)
 
-    def _prepare(self, job: tuple[object, ...], run_name: str) -> PreparedJob:
-        """A launcher keeps what is on its own path read-only. So the path is, for the while, what a launcher's is."""
-        installed = list(sys.path)
-        sys.path[:] = [*filter(None, os.environ.get("PYTHONPATH", "").split(":")), *self._whole_path]
-        try:
-            return preparation.prepare(job_of(job), run_name)
-        finally:
-            sys.path[:] = installed
+    def _prepare(self, directory: str, cwd: str, variables: dict[str, str], job: tuple[object, ...]) -> PreparedJob:
+        def as_a_launcher() -> "dict[str, Any]":
+            from pinfold._os.launcher import for_application, preparation
+
+            os.environ.clear()
+            os.environ.update(variables)
+            installed = list(sys.path)
+            # A launcher keeps what is on its own path read-only.
+            sys.path[:] = [*filter(None, variables["PYTHONPATH"].split(":")), *self._whole_path]
+            try:
+                return vars(preparation.prepare(for_application.job_of(job), directory))
+            finally:
+                sys.path[:] = installed
+
+        os.chdir(cwd)
+        return PreparedJob(**aside.work_aside(as_a_launcher))

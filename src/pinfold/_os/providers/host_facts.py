@@ -6,6 +6,7 @@ import sys
 
 from pinfold._errors import SandBoxError
 from pinfold._facts.nearby import existing_directory, nearby_directories
+from pinfold._os.linux import procfs
 from pinfold._policy.decisions.files import FileRules, Grant
 
 TYPE_CHECKING = False
@@ -137,8 +138,7 @@ def require_kernel() -> int:
 
 def ptrace_scope() -> int:
     try:
-        with open("/proc/sys/kernel/yama/ptrace_scope", "rb") as file:
-            return int(file.read())
+        return int(procfs.read("/proc/sys/kernel/yama/ptrace_scope"))
     except (OSError, ValueError):
         return 0
 

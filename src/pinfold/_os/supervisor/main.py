@@ -51,7 +51,7 @@ class Launcher:
 
 
 def supervise(
-    run_name: str,
+    directory: str,
     get_job: "Callable[[], PreparedJob]",
     launcher: Launcher | None,
     application: "Application | None",
@@ -59,7 +59,6 @@ def supervise(
     forked_program: "last_steps.ForkedProgram | None" = None,
 ) -> int:
     """Returns the status of the run. A supervisor that a template has forked has no launcher."""
-    directory = run_directory.choose(run_name)
     supervisor, failure, outcome = None, "", Outcome(CANNOT_START)
     try:
         job = get_job()

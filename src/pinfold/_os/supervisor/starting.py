@@ -11,6 +11,7 @@ import select
 
 from pinfold._errors import SandBoxError
 from pinfold._os import providers
+from pinfold._os.aside import work_aside
 from pinfold._os.child import last_steps
 from pinfold._os.job import NO_MORE_PROCESSES
 from pinfold._os.providers.host_facts import require_readable_memory
@@ -67,6 +68,7 @@ def start(
             job.run_directory, Rules(policy, files, plan.shown if plan else ["/"]), provider.capabilities, is_recorded
         )
         session.asks = job.asks
+        recipe.session = session if recipe.forked_program else None
         try:
             if plan:
                 return _start_confined(provider, recipe, plan, session, await_launcher)
@@ -111,11 +113,7 @@ def _start_confined(
         child = provider.start(recipe, far_end.fileno(), plan, session.files)
     finally:
         far_end.close()
-    from pinfold._os.filter import verdicts
-    from pinfold._os.linux.seccomp import compile_filter
-
-    session.save()
-    program = compile_filter(verdicts(plan))
+    program = work_aside(lambda: _save_and_compile(session, plan))
     await_launcher()
     try:
         channel.send(program, _socket.MSG_NOSIGNAL)
@@ -131,6 +129,14 @@ def _start_confined(
         raise SandBoxError(_DIED)
     tree = ConfinedTree(pid, os.getpid() if pid == child else provider.parent_of_program(child))
     return Started(child, channel, session, tree, plan, listener)
+
+
+def _save_and_compile(session: Session, plan: "Plan") -> bytes:
+    from pinfold._os.filter import verdicts
+    from pinfold._os.linux.seccomp import compile_filter
+
+    session.save()
+    return compile_filter(verdicts(plan))
 
 
 def _receive_listener(channel: _socket.socket, child: int) -> int:

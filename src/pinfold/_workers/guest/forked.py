@@ -9,14 +9,8 @@ from typing import Any, NoReturn
 
 from pinfold._os.linux.raw import exit_interpreter
 from pinfold._os.python_command import BOOT_DIRECTORY
+from pinfold._session import Session
 from pinfold._workers.guest import main
-
-# What nearly every sandbox loads. Here it is loaded once, and shared.
-_OWN = """_python.traps _python.accounts _python.calls.guard _python.denials _python.files.guard _python.network.guard
-    _python.imports.statements _python.imports.refusals _python.network.socket_module _workers.guest.calls
-    _workers.guest.interpreter.service _workers.wire.values.kinds""".split()
-for _name in (*(f"pinfold.{name}" for name in _OWN), "msgspec", "traceback"):
-    __import__(_name)
 
 _boot: dict[str, Any] = {"__name__": "boot", "__file__": BOOT_DIRECTORY + "/sitecustomize.py"}
 _path: list[str] = []
@@ -29,13 +23,14 @@ def before_forks(path: list[str]) -> None:
         exec(compile(source.read(), _boot["__file__"], "exec"), _boot)
 
 
-def run(variables: dict[str, str]) -> NoReturn:
+def run(variables: dict[str, str], session: Session) -> NoReturn:
     """The process is confined already, and has only its standard streams and its channel."""
     status = 1
     try:
+        gc.freeze()  # The supervisor's objects, which a look from the collector would copy.
         _take_environment(variables)
         _forget_what_must_differ()
-        _boot["_enter"](variables["PINFOLD_SESSION"])
+        _boot["_enter"](session.directory, session)
         gc.enable()
         main.main()
         status = 0
@@ -52,7 +47,8 @@ def run(variables: dict[str, str]) -> NoReturn:
 
 def _take_environment(variables: dict[str, str]) -> None:
     os.environ.clear()
-    os.environ.update(variables)
+    for name, value in variables.items():
+        os.environ[name] = value
     sys.path[:] = [*variables["PYTHONPATH"].split(":"), *_path]
     time.tzset()
     if any(name == "LANG" or name.startswith("LC_") for name in variables):

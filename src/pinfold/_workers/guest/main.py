@@ -10,8 +10,11 @@ from pinfold._workers.guest.ending import Ending
 from pinfold._workers.guest.fork_server import ForkServer
 from pinfold._workers.guest.link import Link
 from pinfold._workers.guest.worker import Worker
+from pinfold._workers.wire.encode import encode
 from pinfold._workers.wire.error_description import describe
 from pinfold._workers.wire.protocol import CHANNEL, Answer, Setup
+
+_READY = encode(Answer.RESULT, None)
 
 
 def main() -> None:
@@ -27,10 +30,12 @@ def main() -> None:
     try:
         for module in (*setup.preload, setup.service):
             __import__(module)
+        if prepare := getattr(sys.modules[setup.service], "prepare", None):
+            prepare()
     except BaseException as error:
         link.send(Answer.ERROR, describe(error))
         return
-    link.send(Answer.RESULT, None)
+    link.write(_READY)
     sys.stdout.flush()
     sys.stderr.flush()
     ending = Ending(setup.preload)

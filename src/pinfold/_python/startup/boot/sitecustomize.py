@@ -11,10 +11,12 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
 
+    from pinfold._session import Session
+
 _HERE = os.path.dirname(os.path.abspath(__file__))
 
 
-def _enter(directory: "str | None") -> None:
+def _enter(directory: "str | None", inherited: "Session | None" = None) -> None:
     """Join the session and install the guards, or end the process: `site` would print an error and carry on."""
     try:
         if sys.hexversion < 0x030B0000:
@@ -36,7 +38,7 @@ def _enter(directory: "str | None") -> None:
 
         from pinfold._session import join
 
-        session = join(directory)
+        session = join(directory, inherited)
         if session.policy.rules_for("isolate"):
             from pinfold._python import isolation
 

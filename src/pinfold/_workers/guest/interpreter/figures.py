@@ -23,11 +23,13 @@ _closed_for_the_code: list[Any] = []  # At most one: what would be the current f
 _plain_savefig: Any = None
 
 
+def use_no_display() -> None:
+    os.environ["MPLBACKEND"] = "agg"
+    if "matplotlib" in sys.modules:
+        sys.modules["matplotlib"].rcParams["backend"] = "agg"
+
+
 def install() -> None:
-    if "MPLBACKEND" not in os.environ:
-        os.environ["MPLBACKEND"] = "agg"
-        if "matplotlib" in sys.modules:
-            sys.modules["matplotlib"].rcParams["backend"] = "agg"
     after_import("matplotlib.figure", _adapt_figure)
     after_import("matplotlib.pyplot", _adapt_pyplot)
 

@@ -1,6 +1,5 @@
 """What surrounds each run: its inputs, interruption and denials, and the answer that reports them."""
 
-import builtins
 import contextlib
 import os
 import sys
@@ -41,9 +40,6 @@ class Notebook:
         self._earlier_threads: set[int] = set()
         denials.listen(self._note)
         interrupts.listen()
-        vars(builtins)["display"] = display.display
-        display.install()
-        figures.install()
         magics.install(self.cells.run)
 
     def enter(self, workspace: str | None) -> None:

@@ -31,7 +31,6 @@ class Streams:
         self._spares: dict[int, tuple[int, int]] = {}  # For 1 and 2, a copy of the descriptor and its inode.
         self.adopt_descriptors()
         self.repair()
-        os.environ.setdefault("PYTHONUNBUFFERED", "1")  # For the Pythons that the code starts.
 
     def adopt_descriptors(self) -> None:
         for number in (1, 2):
