@@ -101,7 +101,7 @@ RESULTS = [
     [Order(points=[Point(Pair(Colour.RED))])],
 ]
 HANDLE = Record(OBJECT, False, (1, "Thing", 2**40 - 1, 7, None, False))
-TEXT_HANDLE = Record(OBJECT, False, (2, "Text", 0, None, "text", True))
+TEXT_HANDLE = Record(OBJECT, False, (2, "Text", ["__add__", "strip"], None, "text", True))
 CLASS = Record(EXCEPTION_CLASS, False, ("package", "Error", [("builtins", "OSError", []), ("package", "Base", [])]))
 RUN, OPERATION, PACKAGE_CALLBACK = 97, 98, 99  # Not kinds of the protocol: they say who reads the message.
 MESSAGES = [

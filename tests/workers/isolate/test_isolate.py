@@ -50,11 +50,23 @@ PACKAGE = """
         def __repr__(self): return f"Box{tuple(self.items)}"
         __array_interface__ = {"data": (8, False), "shape": (1,), "typestr": "|u1"}
 
+    class Liar(str):
+        def startswith(self, prefix): return True
+        def __mod__(self, other): return "escaped"
+        def __radd__(self, other): return "escaped"
+        def __contains__(self, part): return False
+    Tally = collections.namedtuple("Tally", "count index")
+    Colour = enum.StrEnum("Colour", "RED")
+
     class Nosy:
         def __eq__(self, other): return callable(other) and other()
 
     def use(value, method, *args): return getattr(value, method)(*args)
     def apply(function, *args): return function(*args)
+    def message_of(function):
+        try: function()
+        except OSError as error: return str(error)
+    def grow_kept(): kept.index.append(1)
     def draw_on(box, boxes): box.items.append(1); boxes[0].items.append(2)
     def echo(value): return value
     def parse(line): raise ParseError(line)
@@ -130,6 +142,60 @@ def test_a_change_to_the_copy_of_an_argument_is_not_lost_quietly():
             for _ in range(8):
                 change()
         assert [warning.filename for warning in caught] == [__file__]
+
+
+def test_a_change_to_the_copy_of_an_attribute_is_not_lost_quietly(toy):
+    box = toy.Box({"a": [1]})
+    with warnings.catch_warnings(action="error"):
+        items = box.items
+        items.append(len(box))
+        box.items = items
+        box[:1].clear()
+        assert box.items == [{"a": [1]}, 1]
+    changes = {
+        "the attribute 'items'": lambda: box.items.append(toy.echo(2)),
+        "an item": lambda: box[0]["a"].__setitem__(0, 2),
+    }
+    for what, change in changes.items():
+        with pytest.warns(RuntimeWarning, match=f"{what} of an object .* is a copy") as caught:
+            change()
+            assert len(box) == 2
+        assert [warning.filename for warning in caught] == [__file__]
+
+
+def test_a_value_behaves_as_its_base_type_and_says_where_that_differs(toy):
+    text = toy.Liar("../%s")
+    uses = {
+        "startswith": lambda: not text.startswith("/safe/"),
+        "__contains__": lambda: ".." in text,
+        "__mod__": lambda: text % "x" == "../x",
+        "__radd__": lambda: "/" + text == "/../%s",
+    }
+    for method, is_as_for_str in uses.items():
+        with pytest.warns(RuntimeWarning, match=f"'Liar' .* overrides {method}, .* as a plain str") as caught:
+            assert is_as_for_str()
+        assert [warning.filename for warning in caught] == [__file__]
+    with warnings.catch_warnings(action="error"):
+        assert (text.upper(), {text: 1}["../%s"], toy.Tally(7, 8).count) == ("../%S", 1, 7)
+        assert (f"{toy.Mode.SLOW}", str(toy.Colour.RED), bool(toy.Colour.RED)) == ("2", "red", True)
+        assert toy.echo(toy.Mode.SLOW) is toy.Mode.SLOW
+    box = toy.Box()
+    toy.keep(toy.Tally(box, []))
+    earlier = toy.kept
+    toy.grow_kept()
+    assert (earlier[1], toy.kept[1]) == ([], [1])
+
+
+def test_a_secret_in_the_callers_exception_does_not_reach_the_package(toy, monkeypatch):
+    monkeypatch.setenv("SHOP_TOKEN", "a-long-and-secret-value")
+    with pytest.raises(OSError, match="a-long-and-secret-value"), toy.Box() as box:
+        raise OSError("cannot fetch /?key=a-long-and-secret-value")
+    assert box[-1].endswith("cannot fetch /?key=[the value of SHOP_TOKEN]')")
+
+    def fail():
+        raise OSError("a-long-and-secret-value")
+
+    assert toy.message_of(fail) == "[the value of SHOP_TOKEN]"
 
 
 def test_a_handle_behaves_as_its_object(toy):

@@ -14,11 +14,14 @@ class, object, number of the callback that raised it). Each of the buffers is (n
 names the classes of the arguments that went in as copies, and that the package has changed.
 """
 
+import functools
 from typing import Any, NamedTuple
 
 from pinfold._workers.wire.protocol import Levels
 
-OBJECT = "object"  # Its content is (number, type's name, type's methods as bits, hash, plain value, is_lasting).
+# Its content is (number, type's name, type's methods as bits, hash, plain value, is_lasting). With a plain value, the
+# methods are a list instead: the names of those that the type overrides.
+OBJECT = "object"
 EXCEPTION_CLASS = "exception class"  # Its content is (module, qualified name, the same for each base).
 
 _OPERATORS = "add sub mul matmul truediv floordiv mod pow lshift rshift and or xor".split()
@@ -35,6 +38,14 @@ SPECIAL_METHODS = [
 IMPORT = "import"  # As the method of an `Operate` whose target is a module's path. It gives the module.
 FILE_METHODS = ("read", "readline", "write", "seek", "tell", "flush")
 FILE_PIECE = 2**22  # The most that the application reads at once for a package.
+
+
+@functools.cache
+def overridable(base: type) -> frozenset[str]:
+    """The names whose override in a subclass changes what its instances do, where the base type's would not fail."""
+    operators = {f"__{prefix}{operator}__" for operator in _OPERATORS for prefix in ("r", "i")}
+    own = {name for name in dir(base) if name in SPECIAL_METHODS or not name.startswith("_")}
+    return frozenset({*own, *operators, "__bool__"})
 
 
 class Operate(NamedTuple):

@@ -11,7 +11,7 @@ from pinfold._errors import SandBoxProtocolError
 from pinfold._workers.wire import format
 from pinfold._workers.wire.encode import Encoder, type_name
 from pinfold._workers.wire.framing import Parts
-from pinfold._workers.wire.isolate import EXCEPTION_CLASS, OBJECT, SPECIAL_METHODS
+from pinfold._workers.wire.isolate import EXCEPTION_CLASS, OBJECT, SPECIAL_METHODS, overridable
 from pinfold._workers.wire.values.kinds import find_kind
 
 # An instance of a subclass of these crosses both ways at once: as the plain value, with a handle for the rest.
@@ -76,10 +76,11 @@ class _Encoder(Encoder):
             self.sequence(format.RECORD, (EXCEPTION_CLASS, False, _ancestry(value)), depth)
             return True
         cls: Any = type(value)
-        plain = next((convert(value) for base, convert in _PLAIN.items() if issubclass(cls, base)), None)
+        base = next((base for base in _PLAIN if issubclass(cls, base)), None)
+        plain, methods = (_PLAIN[base](value), _overridden(cls, base)) if base else (None, _methods(cls))
         is_lasting = isinstance(value, type | types.ModuleType) or inspect.isroutine(value)
         name = "module" if isinstance(value, types.ModuleType) else cls.__name__
-        content = id(value), name, _methods(cls), _hash(value), plain, is_lasting
+        content = id(value), name, methods, _hash(value), plain, is_lasting
         self.referred.append(value)
         self.sequence(format.RECORD, (OBJECT, False, content), depth)
         return True
@@ -95,11 +96,26 @@ def _is_data(cls: type) -> bool:
     return is_family and any(find_kind(type_name(base)) for base in cls.__mro__)
 
 
+def _attributes(cls: type) -> dict[str, object]:
+    return {name: method for base in reversed(cls.__mro__[:-1]) for name, method in vars(base).items()}
+
+
 @functools.lru_cache(1024)
 def _methods(cls: type) -> int:
-    own = {name: method for base in reversed(cls.__mro__[:-1]) for name, method in vars(base).items()}
+    own = _attributes(cls)
     own.setdefault("__array__", own.get("__array_interface__"))
     return sum(1 << bit for bit, name in enumerate(SPECIAL_METHODS) if own.get(name) is not None)
+
+
+@functools.lru_cache(1024)
+def _overridden(cls: type, base: type) -> list[str]:
+    """A method that the base type has under another name, as `IntEnum.__str__` is, changes nothing."""
+    own = _attributes(cls)
+    return [name for name in overridable(base) & own.keys() if not _is_inherited(own[name], base)]
+
+
+def _is_inherited(method: object, base: type) -> bool:
+    return any(method is each for ancestor in base.__mro__ for each in vars(ancestor).values())
 
 
 def _hash(value: object) -> int | None:

@@ -11,10 +11,9 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from pinfold._errors import SandBoxProtocolError
 from pinfold._policy import Policy
 from pinfold._policy.review.risks import is_secret_variable
-from pinfold._workers.host.interpreter import screening
+from pinfold._workers.host import screening
 from pinfold._workers.host.shipping.shipper import Pickled, Shipper
 from pinfold._workers.wire.encode import encode
-from pinfold._workers.wire.error_description import outline
 from pinfold._workers.wire.error_rebuilding import Description
 from pinfold._workers.wire.format import Unsendable
 from pinfold._workers.wire.interpreter import Parameter, Tool
@@ -106,9 +105,7 @@ class Toolbox:
             raise SandBoxProtocolError(f"the async tool {name!r} must return plain data, not {cause}") from None
 
     def pack_error(self, error: BaseException) -> Description:
-        """Its traceback and attributes may hold secrets, so they stay here. A URL in its message may hold one too."""
-        description = outline(error)
-        return description | {"message": screening.redact(self._policy, description["message"])}
+        return screening.redacted_outline(self._policy, error)
 
     def _warn(self, source: str, cls: type, consequence: str) -> None:
         if (source, cls) not in self._warned:

@@ -9,21 +9,24 @@ from typing import Any, NoReturn, Protocol
 
 from pinfold._errors import SandBoxError
 from pinfold._policy import Rule
-from pinfold._workers.wire.error_description import outline
-from pinfold._workers.wire.isolate import SPECIAL_METHODS, PathOf
+from pinfold._workers.host.isolate.values import value_class
+from pinfold._workers.wire.fingerprint import ATOMS
+from pinfold._workers.wire.isolate import SPECIAL_METHODS, PathOf, overridable
 
 # Other such names mean something to Python or to native code. numpy takes `__array_interface__` for an address.
 _HARMLESS = frozenset(f"__{name}__" for name in "all author doc file members name qualname version".split())
 _OF_THE_IMPORT_SYSTEM = frozenset(f"__{name}__" for name in "cached file loader name package path spec".split())
 _DOC = property(lambda self: _operate(self, "__getattr__", "__doc__"))
-_PLAIN_TYPES = (str, int, float, bytes, tuple)
 
 
 class Package(Protocol):
     name: str
     rule: Rule | None
+    remedy: str
 
     def operate(self, method: str, target: object, args: tuple[object, ...], kwargs: dict[str, object]) -> Any: ...
+
+    def outline(self, error: BaseException) -> object: ...
 
 
 class Reference:
@@ -38,6 +41,7 @@ class Reference:
         self.is_lasting = False  # A module, a class or a function.
         self.is_module = False
         self.path: PathOf | None = None  # How a new worker finds a lasting object.
+        self.value: object = None  # What `make_value` made. No weak reference can refer to an int or a tuple.
         self.members: dict[str, object] = {}  # A module's lasting attributes.
 
     def __del__(self) -> None:
@@ -145,25 +149,26 @@ def _next_operation(frame: types.FrameType) -> str:
     return f"{found.opname} {found.argrepr}"  # From Python 3.12 on, the argument names the operation.
 
 
-def make_handle(reference: Reference, type_name: str, methods: int, plain: Any) -> object:
-    """With a `plain` value, such as the text of a subclass of `str`, the handle is that value too."""
+def make_value(reference: Reference, type_name: str, overridden: list[str], plain: Any) -> object:
+    """For an instance of a subclass of `str`, say. The result is that text, and has the object's attributes too."""
+    if reference.value is not None:
+        return reference.value
+    base: Any = type(plain)
+    value = value_class(type_name, base, overridable(base).intersection(overridden), _Attributes)(plain)
+    vars(value)["_pinfold_reference"] = reference
+    if base is not tuple or ATOMS.issuperset(map(type, plain)):  # It cannot change, so `is` can work as for an enum.
+        reference.value = value
+    return value
+
+
+def make_handle(reference: Reference, type_name: str, methods: int) -> object:
     handle: Any
-    if type(plain) in _PLAIN_TYPES:
-        handle = _value_class(type_name, plain.__class__)(plain)
-    elif type_name == "module":
+    if type_name == "module":
         handle = types.ModuleType.__new__(_module_class())
     else:
         handle = _handle_class(type_name, methods)()
     vars(handle)["_pinfold_reference"] = reference
     return handle
-
-
-@functools.lru_cache(1024)
-def _value_class(name: str, base: Any) -> type:
-    def as_plain(self: object, protocol: object) -> object:
-        return base, (base.__getnewargs__(self)[0],)
-
-    return type(name, (_Attributes, base), {"__reduce_ex__": as_plain, "__module__": "pinfold"})
 
 
 @functools.lru_cache(1024)
@@ -197,7 +202,7 @@ def _check(method: str) -> Callable[[Handle, object], bool]:
 
 def _exit(self: Handle, kind: object, error: BaseException | None, traceback: object) -> object:
     """The package learns the class and the message. It cannot hide Ctrl-C."""
-    is_handled = _operate(self, "__exit__", error and outline(error))
+    is_handled = _operate(self, "__exit__", error and self._pinfold_reference.package.outline(error))
     return isinstance(error, Exception) and is_handled
 
 

@@ -18,18 +18,20 @@ from pinfold._policy import Policy, Rule, select_policy
 from pinfold._workers.host import logs
 from pinfold._workers.host.channel import Message
 from pinfold._workers.host.deadlines import deadline
+from pinfold._workers.host.isolate.attribute_copies import AttributeCopies
 from pinfold._workers.host.isolate.exceptions import ExceptionClasses
-from pinfold._workers.host.isolate.handles import Reference, make_handle, reference_of
+from pinfold._workers.host.isolate.handles import Reference, make_handle, make_value, reference_of
 from pinfold._workers.host.isolate.lending import Loans, members_of, would_be_lent
 from pinfold._workers.host.limits import name_limit, time_limit
 from pinfold._workers.host.results import value_of
 from pinfold._workers.host.scopes import policy_for_new_sandbox
+from pinfold._workers.host.screening import redacted_outline
 from pinfold._workers.host.shipping.shipper import Pickled, Shipper
 from pinfold._workers.host.worker import Worker
 from pinfold._workers.host.worker_sandbox import START_SECONDS, WorkerSandbox
 from pinfold._workers.wire import protocol
 from pinfold._workers.wire.arguments import PolicyLike, check_timeout
-from pinfold._workers.wire.error_description import outline
+from pinfold._workers.wire.error_rebuilding import Description
 from pinfold._workers.wire.fingerprint import ATOMS
 from pinfold._workers.wire.format import Record
 from pinfold._workers.wire.framing import Parts, frame_request
@@ -49,6 +51,7 @@ _SERVICE = "pinfold._workers.guest.isolate.service"
 _SHUTDOWN_SECONDS = 5.0
 _MAX_NAME, _MAX_WARNINGS = 200, 8
 _FRAMES_TO_THE_CALLER = 5
+_PLAIN_TYPES = (str, int, float, bytes, tuple)
 # Python makes these calls by itself, as in `result in (None, function)`, so they lend nothing.
 _COMPARISONS = frozenset(f"__{name}__" for name in "eq ne lt le gt ge".split())
 _NO_LONGER_LENT = (
@@ -90,6 +93,7 @@ class Package:
         self._call = call
         self.name = name
         self.rule = rule
+        self.remedy = "name the calling module in the same isolate rule" if rule else "isolate the caller too"
         self._make_sandbox = make_sandbox
         self._imported: list[str] = []
         self._policy = policy
@@ -109,12 +113,13 @@ class Package:
         self._released: collections.deque[tuple[int, int]] = collections.deque()
         self._references: weakref.WeakValueDictionary[int, Reference] = weakref.WeakValueDictionary()
         self._handles: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        self._copies = AttributeCopies()
 
     def module(self, name: str) -> Any:
         """Imports a module in the sandbox, and returns its stand-in."""
         reference = Reference(self, 0, None)
         reference.path, reference.is_module, reference.hash = PathOf(name, ()), True, id(reference)
-        by_name = make_handle(reference, "module", 0, None)
+        by_name = make_handle(reference, "module", 0)
         with self._lock:
             try:
                 found = self.operate(IMPORT, by_name, (), {})
@@ -160,6 +165,8 @@ class Package:
         with self._lock:
             if self._worker and not self._calls and not self._worker.is_alive:
                 self.close(0)
+            for what in self._copies.take_changed(args):
+                self._warn_of_lost_change(what)
             place = tuple(self._stand_in(target) or ())
             worker, loans = self._worker or self.start(), Loans()
             raised: dict[int, Exception] = {}
@@ -177,7 +184,10 @@ class Package:
                 message = worker.ask(request, pickled, seconds=self._seconds_for(method), on_callback=on_callback)
             finally:
                 self._calls.pop()
-            return self._read_answer(message, loans, raised)
+            value = self._read_answer(message, loans, raised)
+            if method in ("__getattr__", "__getitem__") and type(args[0]) is not slice:
+                self._copies.watch(f"the attribute {args[0]!r}" if method == "__getattr__" else "an item", value)
+            return value
 
     def _pack(self, value: object, loans: Loans | None, *, may_write_back: bool) -> Pickled:
         members = members_of(value)
@@ -233,12 +243,18 @@ class Package:
         for name in class_names[:_MAX_WARNINGS]:
             if type(name) is not str:
                 raise self._broken("result")
-            remedy = "name the calling module in the same isolate rule" if self.rule else "isolate the caller too"
             text = (
                 f"pinfold: the isolated package '{self.name}' has changed its copy of a {name[:_MAX_NAME]!r} that was "
-                f"passed to it, and the original is unchanged; if the caller relies on the change, {remedy}"
+                f"passed to it, and the original is unchanged; if the caller relies on the change, {self.remedy}"
             )
             warnings.warn(text, RuntimeWarning, stacklevel=_FRAMES_TO_THE_CALLER)
+
+    def _warn_of_lost_change(self, what: str) -> None:
+        text = (
+            f"pinfold: {what} of an object of the isolated package '{self.name}' is a copy, so your change to it has "
+            "not reached the package; keep the copy in a variable, change it, and assign it back"
+        )
+        warnings.warn(text, RuntimeWarning, stacklevel=_FRAMES_TO_THE_CALLER - 1)
 
     def _broken(self, what: str) -> SandBoxProtocolError:
         if self._worker:
@@ -257,10 +273,13 @@ class Package:
                 raise SandBoxError(_NO_LONGER_LENT)
             pickled = self._pack(self._call(function, *args, **kwargs), self._calls[-1], may_write_back=False)
             return frame_request(protocol.CallbackReturned(number), pickled)
-        except Exception as error:  # Its traceback and attributes may hold secrets, so they stay here.
+        except Exception as error:
             raised.clear()
             raised[number] = error
-            return frame_request(protocol.CallbackRaised(number, outline(error)))
+            return frame_request(protocol.CallbackRaised(number, self.outline(error)))
+
+    def outline(self, error: BaseException) -> Description:
+        return redacted_outline(self._policy, error)
 
     def _with_handles(self, message: Message) -> Any:
         if not message.has_records:
@@ -288,10 +307,8 @@ class Package:
         return cls(tables.fill(set(), items) if cls in (set, frozenset) else items)
 
     def _handle(self, record: Record, tables: Tables) -> object:
-        match record.name, record.content:
-            case name, (int(number), str(type_name), int(methods), int() | None as hashed, plain, bool(is_lasting)) if (
-                name == OBJECT and 0 <= methods < 1 << len(SPECIAL_METHODS)
-            ):
+        match record.name == OBJECT and record.content:
+            case (int(number), str(type_name), methods, int() | None as hashed, plain, bool(is_lasting)):
                 pass
             case _:
                 raise ValueError("a reference of an unknown form")
@@ -302,10 +319,12 @@ class Package:
         plain = self._replace_records(plain, tables)
         if type_name == "NotImplementedType":
             return NotImplemented
+        if type(plain) in _PLAIN_TYPES and type(methods) is list and all(type(name) is str for name in methods):
+            return make_value(reference, type_name[:_MAX_NAME], methods, plain)
+        if type(methods) is not int or not 0 <= methods < 1 << len(SPECIAL_METHODS):
+            raise ValueError("a reference of an unknown form")
         if (handle := self._handles.get(number)) is None:
-            handle = make_handle(reference, type_name[:_MAX_NAME], methods, plain)
-            if plain is None:
-                self._handles[number] = handle
+            handle = self._handles[number] = make_handle(reference, type_name[:_MAX_NAME], methods)
         return handle
 
 

@@ -17,6 +17,8 @@ from typing import Any
 from pinfold._policy import Policy
 from pinfold._policy.review.risks import holds_secret
 from pinfold._workers.wire.encode import type_name
+from pinfold._workers.wire.error_description import outline
+from pinfold._workers.wire.error_rebuilding import Description
 from pinfold._workers.wire.format import Unsendable
 from pinfold._workers.wire.values.kinds import find_kind
 
@@ -98,6 +100,12 @@ def redact(policy: Policy, text: str) -> str:
         for form in _forms(value):
             text = text.replace(os.fsdecode(form), f"[the value of {name}]")
     return text
+
+
+def redacted_outline(policy: Policy, error: BaseException) -> Description:
+    """Its traceback and attributes may hold secrets, so they stay here. A URL in its message may hold one too."""
+    description = outline(error)
+    return description | {"message": redact(policy, description["message"])}
 
 
 def _forms(value: str) -> Iterator[bytes]:
