@@ -211,6 +211,21 @@ def test_a_failed_run_keeps_its_status_and_what_it_saw(project):
     assert rules(project) == ["python-import=json"]
 
 
+def test_a_mistyped_script_leaves_the_built_in_policy_in_force(project):
+    project.write("main.py", "import json\nprint('ran')")
+    result = project.pinfold("learn", "mian.py")
+    assert result.returncode == 2 and "'.py-sandboxes' was not made" in result.stderr
+    assert project.pinfold("run", "main.py").output == "ran"
+    assert project.pinfold("learn", "-c", "pass").returncode == 0
+    assert rules(project) == []
+
+
+def test_work_on_a_librarys_thread_is_put_down_to_that_library(project):
+    project.write("data.json", "{}")
+    learn(project, "import threading, numpy\nthreading.Thread(target=numpy.loadtxt, args=['data.json', str]).start()")
+    assert "expose-ro=./data.json    # numpy" in text(project)
+
+
 def test_the_other_ways_to_learn(project):
     project.write("main.py", "import json")
     assert project.execute([PYTHON_SB, "--learn=first", "main.py"]).returncode == 0

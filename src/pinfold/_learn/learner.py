@@ -61,13 +61,15 @@ class Learner:
                 f"added {len(rules)} rule{'s' * (len(rules) > 1)} to '{self._shown}'"
                 + f", {risky} marked RISKY" * bool(risky)
             )
-        else:
+        elif os.path.exists(self._path):
             _say(f"'{self._shown}' needs no new rule")
+        else:
+            _say(f"the run failed or was interrupted before it needed a rule, so '{self._shown}' was not made")
         for need in needs.unmet:
             _say(f"not granted: {need}")
         for note in needs.hidden:
             _say(f"hidden: {note}")
-        if not complete:
+        if not complete and os.path.exists(self._path):
             cause = "made too many different accesses" if self._seen.overflowed else "failed or was interrupted"
             _say(f"the run {cause}, so the policy may be incomplete")
 
@@ -83,8 +85,9 @@ class Learner:
         with editing(self._path) as file:
             needs = self._needs(self._current_policy())
             lines = render(needs, file.text, complete)
-            if lines or not file.exists:
-                file.append(lines or ["# The run needed no rule."])
+            # A new file takes the place of the built-in policy, which a run that showed nothing must not bring about.
+            if lines or (complete and not file.exists):
+                file.append(lines or ["# Whatever no rule in this file allows is refused."])
             return needs, lines
 
 

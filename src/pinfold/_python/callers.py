@@ -157,7 +157,7 @@ _AS_PROGRAM = call_as_program.__code__
 
 def who() -> str:
     """Where the program is and which library it went through: "report.py:6, through pandas"."""
-    frame, library = caller(), ""
+    frame, library, installed = caller(), "", ""
     while frame:
         owner = kind(frame)
         if owner is PROGRAM and frame.f_code is not _AS_PROGRAM:
@@ -168,5 +168,6 @@ def who() -> str:
             package = str(getattr(frame.f_globals.get("__spec__"), "name", package)).partition(".")[0]
         if owner is LIBRARY and package not in RUNNERS and not package.startswith("_frozen"):
             library = package
+            installed = installed if package in sys.stdlib_module_names else package
         frame = frame.f_back
-    return library
+    return installed or library  # Every thread begins in `threading`, which tells the reader nothing.
