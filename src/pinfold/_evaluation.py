@@ -74,8 +74,10 @@ class Evaluator:
 
     def compile(self, source: str) -> "CompiledSource":
         """Check the source now, and return a function that evaluates it. That may be called from any thread."""
-        language = self._language
-        unit = language.compile(_trimmed(source), "exec", self._variables, private=True)
+        language, source = self._language, _trimmed(source)
+        # An empty formula would give None each time. As an expression it is refused.
+        is_empty = all(line.lstrip()[:1] in ("", "#") for line in source.splitlines())
+        unit = language.compile(source, "eval" if is_empty else "exec", self._variables, private=True)
         # A closed builtin such as `id` or `open` may be a variable that each call gives, unless it is called.
         given = [name for name, _ in unit.unless_passed if name not in unit.called or name in self._variables]
         language.check_names(unit, given)

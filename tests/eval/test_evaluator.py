@@ -7,6 +7,7 @@ import datetime
 import decimal
 import enum
 import math
+import traceback
 import typing
 
 import pydantic
@@ -142,6 +143,18 @@ def test_the_decimal_context_is_kept_and_is_not_the_hosts():
     rules.run("import decimal\ndecimal.getcontext().prec = 3\none = decimal.Decimal(1)")
     assert str(rules.run("one / 3")) == str(rules.compile("one / n")(n=3)) == "0.333"
     assert decimal.getcontext().prec == 28
+
+
+@pytest.mark.parametrize("source", ["", " \n ", "# to do"])
+def test_an_empty_formula_is_refused(source):
+    with pytest.raises(pinfold.EvalSyntaxRejected):
+        pinfold.Evaluator(EXPRESSION).compile(source)
+
+
+def test_a_traceback_shows_the_line_that_failed():
+    with pytest.raises(ZeroDivisionError) as caught:
+        pinfold.Evaluator(AGENT).run("text = '\u2028'\nlen(text) / 0")
+    assert traceback.extract_tb(caught.tb)[-1].line == "len(text) / 0"
 
 
 def test_a_profile_and_bad_arguments():

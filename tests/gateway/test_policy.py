@@ -192,4 +192,4 @@ def test_a_missing_extra_is_named(project):
     project.write(".py-sandboxes", ALLOW)
     root = os.path.dirname(os.path.dirname(pinfold.__file__))
     result = project.execute([sys.executable, "-S", "-m", "pinfold", "run", "-c", ""], env={"PYTHONPATH": root})
-    assert result.returncode == 125 and "pip install 'pinfold[http]'" in result.stderr
+    assert result.returncode == 125 and "install Pinfold as pinfold[http]" in result.stderr

@@ -297,6 +297,10 @@ def test_many_runs_keep_only_the_sources_that_are_still_needed(py):
     assert "return 1 / 0" in py.run("fail()").traceback
 
 
+def test_a_traceback_points_at_the_right_line_and_column(py):
+    assert "    x = 1 + nope\n            ^^^^\n" in py.run("text = '\u2028\f'\nx = 1 + nope").traceback
+
+
 def test_an_idle_interpreter_wakes_no_thread(agent):
     """Those of the application, the worker and a snapshot. The supervisor has a test of its own."""
     agent.async_tools["tool"] = int

@@ -4,6 +4,7 @@ import __future__
 
 import ast
 import functools
+import io
 import itertools
 import linecache
 from collections.abc import Container, Sequence, Set
@@ -114,7 +115,8 @@ class Compiler:
                     linecache.cache.pop(old.filename, None)
         self._units[key] = unit
         if not given_filename:  # So that a traceback shows the lines.
-            linecache.cache[unit.filename] = len(unit.source), None, unit.source.splitlines(True), unit.filename
+            lines = io.StringIO(unit.source.removesuffix("\n") + "\n", newline=None).readlines()  # As in a file.
+            linecache.cache[unit.filename] = len(unit.source), None, lines, unit.filename
         return unit
 
     def _translate(

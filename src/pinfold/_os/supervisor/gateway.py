@@ -51,7 +51,8 @@ try:
     from pinfold._gateway.main import main
     main()
 except ImportError as error:
-    os.write({REPORTS}, f"http= and secret= need an extra: pip install 'pinfold[http]' ({{error}})".encode())
+    remedy = "install Pinfold as pinfold[http]; in its source directory: pip install '.[http]'"
+    os.write({REPORTS}, f"http= and secret= need the 'http' extra ({{error}}): {{remedy}}".encode())
 except OSError as error:
     os.write({REPORTS}, f"cannot start the gateway: {{error}}".encode())
 """

@@ -3,6 +3,7 @@
 import __future__
 
 import ast
+import io
 import linecache
 import types
 import weakref
@@ -77,7 +78,9 @@ class Cells:
         if codes:
             watchers = self._watchers.setdefault(name, {})
             watchers.update((id(watcher), watcher) for watcher in [weakref.ref(code, forget) for code in codes])
-            linecache.cache[name] = (len(source), None, source.splitlines(True), name)
+            # As in a file: Python 3.11 puts its carets in the wrong column under a line that has no ending.
+            lines = io.StringIO(source.removesuffix("\n") + "\n", newline=None).readlines()
+            linecache.cache[name] = (len(source), None, lines, name)
 
     async def _run_on_loop(self, pieces: list[types.CodeType]) -> object:
         value = None
