@@ -159,7 +159,7 @@ def test_a_change_to_the_copy_of_an_attribute_is_not_lost_quietly(toy):
     for what, change in changes.items():
         with pytest.warns(RuntimeWarning, match=f"{what} of an object .* is a copy") as caught:
             change()
-            assert len(box) == 2
+            assert box.items == [{"a": [1]}, 1]
         assert [warning.filename for warning in caught] == [__file__]
 
 

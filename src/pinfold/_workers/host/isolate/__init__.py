@@ -8,6 +8,7 @@ values            what stands for those that are also text, a number or a tuple
 exceptions        what stands for its exception classes
 attribute_copies  notices a change to the copy of an attribute, which the package would never see
 lending           the application's callbacks, files and buffers, for one call
+warning           the warning for each of these differences from a plain import
 """
 
 from pinfold._workers.host.isolate.package import isolate

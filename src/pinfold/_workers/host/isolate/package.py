@@ -8,7 +8,6 @@ import operator
 import os
 import pickle
 import threading
-import warnings
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -22,6 +21,7 @@ from pinfold._workers.host.isolate.attribute_copies import AttributeCopies
 from pinfold._workers.host.isolate.exceptions import ExceptionClasses
 from pinfold._workers.host.isolate.handles import Reference, make_handle, make_value, reference_of
 from pinfold._workers.host.isolate.lending import Loans, members_of, would_be_lent
+from pinfold._workers.host.isolate.warning import warn_caller
 from pinfold._workers.host.limits import name_limit, time_limit
 from pinfold._workers.host.results import value_of
 from pinfold._workers.host.scopes import policy_for_new_sandbox
@@ -50,7 +50,6 @@ from pinfold._workers.wire.tables import Tables
 _SERVICE = "pinfold._workers.guest.isolate.service"
 _SHUTDOWN_SECONDS = 5.0
 _MAX_NAME, _MAX_WARNINGS = 200, 8
-_FRAMES_TO_THE_CALLER = 5
 _PLAIN_TYPES = (str, int, float, bytes, tuple)
 # Python makes these calls by itself, as in `result in (None, function)`, so they lend nothing.
 _COMPARISONS = frozenset(f"__{name}__" for name in "eq ne lt le gt ge".split())
@@ -243,18 +242,16 @@ class Package:
         for name in class_names[:_MAX_WARNINGS]:
             if type(name) is not str:
                 raise self._broken("result")
-            text = (
-                f"pinfold: the isolated package '{self.name}' has changed its copy of a {name[:_MAX_NAME]!r} that was "
-                f"passed to it, and the original is unchanged; if the caller relies on the change, {self.remedy}"
+            warn_caller(
+                f"the isolated package '{self.name}' has changed its copy of a {name[:_MAX_NAME]!r} that was passed to "
+                f"it, and the original is unchanged; if the caller relies on the change, {self.remedy}"
             )
-            warnings.warn(text, RuntimeWarning, stacklevel=_FRAMES_TO_THE_CALLER)
 
     def _warn_of_lost_change(self, what: str) -> None:
-        text = (
-            f"pinfold: {what} of an object of the isolated package '{self.name}' is a copy, so your change to it has "
-            "not reached the package; keep the copy in a variable, change it, and assign it back"
+        warn_caller(
+            f"{what} of an object of the isolated package '{self.name}' is a copy, so your change to it has not "
+            "reached the package; keep the copy in a variable, change it, and assign it back"
         )
-        warnings.warn(text, RuntimeWarning, stacklevel=_FRAMES_TO_THE_CALLER - 1)
 
     def _broken(self, what: str) -> SandBoxProtocolError:
         if self._worker:

@@ -5,9 +5,10 @@ such as `path.startswith(...)` and is something else when it is used. So using a
 """
 
 import functools
-import warnings
 from collections.abc import Callable
 from typing import Any
+
+from pinfold._workers.host.isolate.warning import warn_caller
 
 
 @functools.lru_cache(1024)
@@ -45,9 +46,7 @@ def _attribute(base: type, name: str) -> property:
 
 def _warn(value: Any, base: type, method: str) -> None:
     package = value._pinfold_reference.package
-    warnings.warn(
-        f"pinfold: {type(value).__name__!r} of the isolated package '{package.name}' overrides {method}, but outside "
-        f"its sandbox it behaves as a plain {base.__name__}; if the caller relies on the override, {package.remedy}",
-        RuntimeWarning,
-        stacklevel=3,
+    warn_caller(
+        f"{type(value).__name__!r} of the isolated package '{package.name}' overrides {method}, but outside its "
+        f"sandbox it behaves as a plain {base.__name__}; if the caller relies on the override, {package.remedy}"
     )
