@@ -11,7 +11,7 @@ Only the last three are writable from inside. Some features put further files th
 
 import marshal
 import os
-from _io import open  # The builtin is gone by the time that the last `__del__` methods run.
+from _io import open  # The program may replace the builtin, which is also gone when the last `__del__` methods run.
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -64,14 +64,14 @@ class Session:
 
     def own_listeners(self) -> set[tuple[str, str, int]]:
         try:
-            return set(_read(self.directory + "/listeners"))
+            return set(read_data(self.directory + "/listeners"))
         except OSError:
             return set()
 
     def seconds_asking(self) -> float:
         """How long the sandbox has stood still for questions."""
         try:
-            return float(_read(self.directory + "/asked")) if self.asks else 0.0
+            return float(read_data(self.directory + "/asked")) if self.asks else 0.0
         except OSError:
             return 0.0
 
@@ -79,7 +79,7 @@ class Session:
         """Takes over the rules that have been granted since. Returns whether there were any."""
         from pinfold._policy.decisions import Rules
 
-        packed = _read(self.directory + "/session")[0]
+        packed = read_data(self.directory + "/session")[0]
         if len(packed[0][0]) <= len(self.rules.policy.rules):
             return False
         policy, files = unpack(packed)
@@ -103,7 +103,7 @@ class _JoinedSession(Session):
         from pinfold._policy import Policy
         from pinfold._policy.capabilities import CAPABILITIES
 
-        rules, self.shown, self.scripts, self.packages, provider, self.watched, self.asks = _read(
+        rules, self.shown, self.scripts, self.packages, provider, self.watched, self.asks = read_data(
             directory + "/session"
         )
         policy, self._packed_files = rules
@@ -132,7 +132,8 @@ def save_seconds_asking(directory: str, seconds: float) -> None:
     _replace(directory + "/asked", seconds)
 
 
-def _read(path: str) -> "Any":
+def read_data(path: str) -> "Any":
+    """One of Pinfold's own files in the run directory."""
     with open(path, "rb") as file:
         return marshal.loads(file.read())
 

@@ -49,3 +49,20 @@ def test_the_user_knows_their_own_account_and_no_other(project, provider):
     assert project.run(code, None, options=[*options, "--expose-ro=/etc/passwd"]).output == own
     name = project.pinfold("run", *options, "--py-sandbox=false", "-c", "import getpass; print(getpass.getuser())")
     assert name.output == user.pw_name
+
+
+def test_the_own_account_is_found_while_open_is_mocked(project):
+    code = """
+        import os, pwd
+        from unittest import mock
+        with mock.patch("builtins.open", mock.mock_open(read_data="text")) as opened:
+            print(pwd.getpwuid(os.getuid()).pw_name, opened.called)
+    """
+    assert project.run(code, "python-import=*").output == f"{pwd.getpwuid(os.getuid()).pw_name} False"
+
+
+def test_a_temporary_directory_that_leads_to_shared_memory_is_passed_over(project, provider):
+    (project / "link").symlink_to("/dev/shm")
+    for directory in ("/dev/shm", project / "link"):
+        command = ["env", f"TMPDIR={directory}", PINFOLD, "run", f"--os-sandbox={provider}", "-c", "print(1)"]
+        assert project.execute(command).output == "1"

@@ -1,6 +1,7 @@
 """Sandboxes that are forked from a template: what they share, what they must not, and the template's own life."""
 
 import os
+import shutil
 import signal
 import sys
 import textwrap
@@ -138,14 +139,51 @@ def test_a_template_imports_only_installed_packages(tmp_path, monkeypatch):
         pinfold.Template(preload="numpy")
 
 
-@pytest.mark.parametrize("leftover", ["kept = open(__file__)", "import mmap; kept = mmap.mmap(-1, 4096)"])
-def test_a_package_that_would_join_its_forks_is_refused(project, leftover):
+def python_with(project, module, source):
+    """A Python in which this module is installed."""
     project.python("-m", "venv", "--without-pip", "venv")
     (packages,) = (project / "venv").glob("lib/*/site-packages")
     (packages / "ours.pth").write_text("\n".join(entry for entry in sys.path if entry.endswith(("/src", "-packages"))))
-    (packages / "sharing.py").write_text(leftover)
-    result = project.execute([project / "venv/bin/python", "-c", "import pinfold; pinfold.Template(['sharing'])"])
+    (packages / f"{module}.py").write_text(textwrap.dedent(source))
+    return project / "venv/bin/python"
+
+
+@pytest.mark.parametrize("leftover", ["kept = open(__file__)", "import mmap; kept = mmap.mmap(-1, 4096)"])
+def test_a_package_that_would_join_its_forks_is_refused(project, leftover):
+    python = python_with(project, "sharing", leftover)
+    result = project.execute([python, "-c", "import pinfold; pinfold.Template(['sharing'])"])
     assert "forks cannot have to themselves" in result.stderr
+
+
+@pytest.mark.parametrize("network", ["", "net=ALLOW|udp|127.0.0.1|9|OUT"])
+def test_no_sandbox_starts_with_a_thread_that_is_not_confined(project, network):
+    source = """
+        import _thread, os, time
+        os.register_at_fork(after_in_child=lambda: _thread.start_new_thread(time.sleep, (60,)))
+    """
+    code = f"""
+        import pinfold
+        policy = pinfold.Policy.parse({WIDE + "os-sandbox=landlock" + chr(10) + network!r})
+        with pinfold.Interpreter(policy, preload=["restarting"]) as python:
+            print(python.run("1 + 1").value, flush=True)
+        with pinfold.Interpreter(policy, template=pinfold.Template(["restarting"])) as python:
+            print(python.run("1 + 1").value)
+    """
+    result = project.execute([python_with(project, "restarting", source), "-c", textwrap.dedent(code)])
+    assert result.stdout == "2\n" and "starts a thread in each fork" in result.stderr
+    assert_nothing_left(project)
+
+
+@pytest.mark.parametrize("preload", [[], ["json"]])
+def test_a_supervisor_finds_programs_on_the_applications_path(preload, tmp_path, monkeypatch):
+    for name in ("allowed", "wanted"):
+        shutil.copy("/bin/true", tmp_path / name)
+    monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
+    asked = []
+    policy, code = f"{WIDE}exec=allowed\nexpose-ro={tmp_path}", "import subprocess; subprocess.call(['wanted'])"
+    with pinfold.Template(preload) as template:
+        assert value(policy, code, template=template, on_denial=lambda denial: not asked.append(denial)) == 0
+    assert [denial.suggestion for denial in asked] == ["exec=wanted"]
 
 
 def test_a_killed_template_is_replaced_and_its_sandboxes_go_on(rules):

@@ -8,14 +8,13 @@ from pinfold._os.job import say
 
 def choose(preferred: str | None = None) -> str:
     """A new path. It is known before the supervisor starts, so that whoever outlives the other can remove it."""
-    # /dev/shm is replaced inside.
-    bases = [
-        base
-        for base in (preferred or os.environ.get("TMPDIR"), "/tmp", "/var/tmp")
-        if base and not base.startswith("/dev/shm")
-    ]
-    usable = (base for base in bases if os.path.isdir(base) and os.access(base, os.W_OK | os.X_OK))
-    return os.path.join(os.path.realpath(next(usable, "/tmp")), f"pinfold-{os.urandom(6).hex()}")
+    bases = (os.path.realpath(base) for base in (preferred or os.environ.get("TMPDIR"), "/tmp", "/var/tmp") if base)
+    return os.path.join(next(filter(_is_usable, bases), os.path.realpath("/tmp")), f"pinfold-{os.urandom(6).hex()}")
+
+
+def _is_usable(base: str) -> bool:
+    """/dev/shm is replaced inside."""
+    return not base.startswith("/dev/shm") and os.path.isdir(base) and os.access(base, os.W_OK | os.X_OK)
 
 
 def create(directory: str) -> None:

@@ -1,13 +1,12 @@
 """`pwd` and `grp`, where the kernel refuses their files: the user's own entries, and an explanation for the others."""
 
-import marshal
-
 from pinfold._errors import RulePermissionError
 from pinfold._facts.own_user import FILE
 from pinfold._policy.decisions import Deny
 from pinfold._policy.decisions.file_operations import Open
 from pinfold._python import wrapping
 from pinfold._python.files.locating import decide
+from pinfold._session import read_data
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -31,8 +30,7 @@ def patch(module: "ModuleType", session: "Session") -> None:
     # Both wait for a call, since most programs only import these modules.
     def own_entry() -> tuple[object, ...]:
         if not known:
-            with open(session.directory + FILE, "rb") as file:
-                known.append(marshal.loads(file.read())[place])
+            known.append(read_data(session.directory + FILE)[place])
         return known[0]
 
     def refusal() -> "Denial | None":

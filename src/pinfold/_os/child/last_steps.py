@@ -30,7 +30,7 @@ _MAX_FILTER = 4096 * 8
 
 
 class Recipe:
-    """Builtins only, so that it can also cross bubblewrap's exec."""
+    """Unless the program is a fork, it holds only builtins, so that it can also cross bubblewrap's exec."""
 
     def __init__(
         self,
@@ -58,6 +58,8 @@ def become_program(recipe: Recipe, channel: int) -> "NoReturn":
     try:
         for number, descriptor in recipe.redirections.items():
             os.dup2(descriptor, number)
+        if recipe.forked_program:
+            _require_one_thread(channel)
         if recipe.abi:
             _confine(recipe, channel)
         if recipe.resource_limits:
@@ -73,6 +75,13 @@ def become_program(recipe: Recipe, channel: int) -> "NoReturn":
         os.execve(recipe.executable, recipe.command, recipe.environment)
     except BaseException as error:
         give_up(channel, FAILED, f"cannot start {recipe.executable}: {error}")
+
+
+def _require_one_thread(channel: int) -> None:
+    """Landlock and seccomp bind only the thread that applies them, and no exec will end the others."""
+    if os.stat("/proc/self/task").st_nlink != 3:  # Two links, and one for each thread.
+        reason = "a package that the template has preloaded starts a thread in each fork, which cannot be confined"
+        give_up(channel, FAILED, f"{reason}; import that package with Interpreter(preload=...) instead")
 
 
 def _shed_as_an_exec_would(recipe: Recipe) -> None:

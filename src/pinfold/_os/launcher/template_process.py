@@ -83,14 +83,18 @@ def _import_installed(modules: list[str]) -> None:
                 raise SandBoxError(
                     f"{error}; a template imports only installed packages, and no editable one"
                 ) from None
-    os.environ.clear()  # Anyone could make that home directory again, and a supervisor may start a Python.
-    os.environ.update(variables)
+    _replace_environment(variables)  # Anyone could make that home directory again, and a supervisor may start a Python.
     left = [*sorted(_shared_by_forks() - before), *(f"the thread {each.name}" for each in threading.enumerate()[1:])]
     if left:
         raise SandBoxError(
             f"the imports left {', '.join(left)} open, which forks cannot have to themselves; import that package with "
             "Interpreter(preload=...) instead"
         )
+
+
+def _replace_environment(variables: dict[str, str]) -> None:
+    os.environ.clear()
+    os.environ.update(variables)
 
 
 def _shared_by_forks() -> set[str]:
@@ -182,8 +186,7 @@ class _Forker:
         def as_a_launcher() -> "dict[str, Any]":
             from pinfold._os.launcher import for_application, preparation
 
-            os.environ.clear()
-            os.environ.update(variables)
+            _replace_environment(variables)
             installed = list(sys.path)
             # A launcher keeps what is on its own path read-only.
             sys.path[:] = [*filter(None, variables["PYTHONPATH"].split(":")), *self._whole_path]
@@ -193,4 +196,7 @@ class _Forker:
                 sys.path[:] = installed
 
         os.chdir(cwd)
-        return PreparedJob(**aside.work_aside(as_a_launcher))
+        prepared = PreparedJob(**aside.work_aside(as_a_launcher))
+        if prepared.asks:  # A question looks programs up on PATH. Any other supervisor saves the memory.
+            _replace_environment(variables)
+        return prepared
