@@ -58,6 +58,15 @@ PACKAGE = """
     Tally = collections.namedtuple("Tally", "count index")
     Colour = enum.StrEnum("Colour", "RED")
 
+    class Text(str): pass
+    class Bytes(bytes): pass
+    class Lookup:
+        def __getitem__(self, key, default=None): return default
+        def __exit__(self, kind, error, traceback): self.seen = kind.__name__, getattr(error, "token", None)
+        def __enter__(self): pass
+    def with_box(kind, content): found = kind(content); found.box = Box(); return found
+    def append(file, text): file.seek(0, 2); file.write(text); file.seek(0); return file.readlines()
+
     class Nosy:
         def __eq__(self, other): return callable(other) and other()
 
@@ -230,6 +239,73 @@ def test_an_object_is_freed_with_its_last_handle(toy):
     assert toy.count() == before + 1
     del same
     assert toy.count() == before
+
+
+def test_a_value_is_freed_without_the_collector(toy):
+    gc.collect()
+    gc.disable()
+    try:
+        before = toy.count()
+        text, data = toy.with_box(toy.Text, "a"), toy.with_box(toy.Bytes, bytes(2000))
+        assert toy.echo(text) is text and toy.count() == before + 2
+        del text, data
+        assert toy.count() == before
+    finally:
+        gc.enable()
+
+
+def test_an_attribute_of_a_value_is_set_on_the_original(toy):
+    text = toy.Text("a")
+    text.note = 1
+    assert toy.use(text, "__getattribute__", "note") == 1
+    del text.note
+    assert not hasattr(text, "note")
+
+
+def test_keyword_arguments_count_as_any_others(toy):
+    assert toy.Lookup().__getitem__("key", default=5) == 5
+    box = toy.Box(1)
+    with warnings.catch_warnings(action="error"):
+        items = box.items
+        items.append(2)
+        toy.keep(value=items)
+
+
+def test_an_exception_that_is_false_is_treated_as_any_other(toy):
+    class NoFindings(Exception):
+        def __len__(self):
+            return 0
+
+    def fail():
+        raise error
+
+    error, lookup = NoFindings(), toy.Lookup()
+    error.token = "private"
+    with pytest.raises(NoFindings), lookup:
+        fail()
+    assert lookup.seen == ("NoFindings", None)
+    with pytest.raises(NoFindings) as caught:
+        toy.apply(fail)
+    assert caught.value is error
+
+
+def test_a_secret_is_redacted_before_a_long_message_is_cut(toy, monkeypatch):
+    monkeypatch.setenv("SHOP_TOKEN", "a-long-and-secret-value")
+
+    def fail():
+        raise OSError("." * 49_980 + "a-long-and-secret-value" + "." * 60_000)
+
+    message = toy.message_of(fail)
+    assert "[cut]" in message and "a-long" not in message
+
+
+@pytest.mark.parametrize("newline", [None, "", "\n", "\r\n"])
+def test_a_text_buffer_keeps_its_way_with_newlines(toy, newline):
+    plain, lent = (io.StringIO("a\rb\n", newline) for _ in range(2))
+    plain.seek(0, 2)
+    plain.write("c\r\n")
+    plain.seek(0)
+    assert (toy.append(lent, "c\r\n"), lent.getvalue()) == (plain.readlines(), plain.getvalue())
 
 
 def test_exceptions_are_caught_by_their_names(toy):

@@ -104,8 +104,7 @@ def redact(policy: Policy, text: str) -> str:
 
 def redacted_outline(policy: Policy, error: BaseException) -> Description:
     """Its traceback and attributes may hold secrets, so they stay here. A URL in its message may hold one too."""
-    description = outline(error)
-    return description | {"message": redact(policy, description["message"])}
+    return outline(error, lambda message: redact(policy, message))
 
 
 def _forms(value: str) -> Iterator[bytes]:

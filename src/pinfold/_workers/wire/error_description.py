@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+from collections.abc import Callable
 
 from pinfold._errors import Denial, SandBoxError, sandbox_denials
 from pinfold._workers.wire.encode import encode
@@ -11,14 +12,14 @@ _PINFOLD = os.path.dirname(os.path.dirname(os.path.dirname(__file__))) + "/"
 _MAX_TEXT = 100_000  # Characters of a message or a traceback.
 
 
-def outline(error: BaseException) -> Description:
-    """Only the class and the message."""
+def outline(error: BaseException, redact: Callable[[str], str] = lambda text: text) -> Description:
+    """Only the class and the message. That is redacted before it is cut, which could leave half of a secret."""
     try:
         message = str(error)
     except Exception:
         message = "<the exception cannot be printed>"
     lineage = [(str(cls.__module__), cls.__qualname__) for cls in type(error).__mro__ if issubclass(cls, BaseException)]
-    return {"lineage": lineage[-MAX_LINEAGE:], "message": _cut(message)}
+    return {"lineage": lineage[-MAX_LINEAGE:], "message": _cut(redact(message))}
 
 
 def describe(error: BaseException, *, with_traceback: bool = True) -> Description:

@@ -96,3 +96,4 @@ class BufferOf(NamedTuple):
 
     content: bytes | str
     position: int
+    newline: str | None

@@ -95,12 +95,12 @@ class _Service:
         if method == "__getattr__":
             return self._attribute(target, *args)
         if method == "__exit__":
-            error = args[0] and rebuild(args[0])
-            return call_as_program(type(target).__exit__, target, error and type(error), error, None)
+            error = rebuild(args[0]) if args[0] else None
+            return call_as_program(type(target).__exit__, target, None if error is None else type(error), error, None)
         if method in _FUNCTIONS:
             return call_as_program(_FUNCTIONS[method], target, *args)
         function = next(vars(base)[method] for base in type(target).__mro__ if method in vars(base))
-        return call_as_program(function.__get__(target, type(target)), *args)
+        return call_as_program(function.__get__(target, type(target)), *args, **kwargs)
 
     def _attribute(self, target: object, name: str) -> object:
         """A submodule of the package is imported on first use, as there is no `import` statement to do it."""
@@ -157,8 +157,12 @@ class _Service:
         return unpickle(pickled, self._constructors | {isolate.BufferOf.__name__: functools.partial(_buffer, None)})
 
 
-def _buffer(connected: list[tuple[Any, bytes | str]] | None, content: bytes | str, position: int) -> object:
-    buffer = files.TextBuffer(content, newline="") if isinstance(content, str) else files.BytesBuffer(content)
+def _buffer(
+    connected: list[tuple[Any, bytes | str]] | None, content: bytes | str, position: int, newline: str | None
+) -> object:
+    buffer: Any = files.TextBuffer() if isinstance(content, str) else files.BytesBuffer(content)
+    if isinstance(content, str):  # The constructor would translate its newlines a second time.
+        buffer.__setstate__((content, newline, 0, None))
     buffer.seek(position)
     if connected is None:
         buffer.is_connected = False

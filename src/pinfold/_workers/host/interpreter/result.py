@@ -115,10 +115,10 @@ def side_effects(result: RunResult) -> str:
 
 
 def problems(result: RunResult) -> str:
-    error = result.error and (result.traceback or f"{type(result.error).__name__}: {result.error}")
+    error = "" if result.error is None else result.traceback or f"{type(result.error).__name__}: {result.error}"
     denials = [_explain(denial) for denial in result.denials[:_MAX_DENIALS]]
     loss = _RESTORED if result.restored else _STATE_LOST if result.state_lost else ""
-    return join(shorten(error or ""), shorten(join(*denials)), loss)
+    return join(shorten(error), shorten(join(*denials)), loss)
 
 
 def _explain(denial: Denial) -> str:

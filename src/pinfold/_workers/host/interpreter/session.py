@@ -249,7 +249,7 @@ def _ask(worker: Worker, request: tuple[Any, ...], *descriptors: int) -> object:
     with uncancelled():
         answer = worker.ask(request, seconds=START_SECONDS, descriptors=descriptors)
     result = RunResult(error=rebuild(answer.value)) if answer.kind == Answer.ERROR else read_result(answer)
-    if error := result.error:
+    if (error := result.error) is not None:
         raise SandBoxError(f"the interpreter could not go on: {type(error).__name__}: {error}") from error
     return result.value
 

@@ -4,6 +4,7 @@ import collections
 import functools
 import sys
 import types
+import weakref
 from collections.abc import Callable
 from typing import Any, NoReturn, Protocol
 
@@ -17,6 +18,7 @@ from pinfold._workers.wire.isolate import SPECIAL_METHODS, PathOf, overridable
 _HARMLESS = frozenset(f"__{name}__" for name in "all author doc file members name qualname version".split())
 _OF_THE_IMPORT_SYSTEM = frozenset(f"__{name}__" for name in "cached file loader name package path spec".split())
 _DOC = property(lambda self: _operate(self, "__getattr__", "__doc__"))
+_MAX_KEPT_BYTES = 1024
 
 
 class Package(Protocol):
@@ -41,12 +43,16 @@ class Reference:
         self.is_lasting = False  # A module, a class or a function.
         self.is_module = False
         self.path: PathOf | None = None  # How a new worker finds a lasting object.
-        self.value: object = None  # What `make_value` made. No weak reference can refer to an int or a tuple.
+        self.value: Callable[[], object] = _nothing  # Gives what `make_value` made, so that `is` works as for an enum.
         self.members: dict[str, object] = {}  # A module's lasting attributes.
 
     def __del__(self) -> None:
         if self.released is not None:
             self.released.append((self.number, self.count))
+
+
+def _nothing() -> None:
+    return None
 
 
 def reference_of(value: object) -> Reference | None:
@@ -75,8 +81,6 @@ class _Attributes:
                 reference.members[name] = value
         return value
 
-
-class Handle(_Attributes):
     def __setattr__(self, name: str, value: object) -> None:
         self._pinfold_reference.members.pop(name, None)
         _operate(self, "__setattr__", name, value)
@@ -85,6 +89,8 @@ class Handle(_Attributes):
         self._pinfold_reference.members.pop(name, None)
         _operate(self, "__delattr__", name)
 
+
+class Handle(_Attributes):
     def __dir__(self) -> list[str]:
         return [name for name in _operate(self, "__dir__") if type(name) is str]
 
@@ -151,14 +157,21 @@ def _next_operation(frame: types.FrameType) -> str:
 
 def make_value(reference: Reference, type_name: str, overridden: list[str], plain: Any) -> object:
     """For an instance of a subclass of `str`, say. The result is that text, and has the object's attributes too."""
-    if reference.value is not None:
-        return reference.value
+    if (value := reference.value()) is not None:
+        return value
     base: Any = type(plain)
     value = value_class(type_name, base, overridable(base).intersection(overridden), _Attributes)(plain)
     vars(value)["_pinfold_reference"] = reference
-    if base is not tuple or ATOMS.issuperset(map(type, plain)):  # It cannot change, so `is` can work as for an enum.
-        reference.value = value
+    if base in (str, float):
+        reference.value = weakref.ref(value)
+    elif _is_small_and_fixed(plain):  # It can have no weak reference, so only the collector will free this cycle.
+        reference.value = lambda: value
     return value
+
+
+def _is_small_and_fixed(plain: Any) -> bool:
+    members = plain if type(plain) is tuple else (plain,)
+    return ATOMS.issuperset(map(type, members)) and sum(map(sys.getsizeof, members)) <= _MAX_KEPT_BYTES
 
 
 def make_handle(reference: Reference, type_name: str, methods: int) -> object:
@@ -202,7 +215,7 @@ def _check(method: str) -> Callable[[Handle, object], bool]:
 
 def _exit(self: Handle, kind: object, error: BaseException | None, traceback: object) -> object:
     """The package learns the class and the message. It cannot hide Ctrl-C."""
-    is_handled = _operate(self, "__exit__", error and self._pinfold_reference.package.outline(error))
+    is_handled = _operate(self, "__exit__", None if error is None else self._pinfold_reference.package.outline(error))
     return isinstance(error, Exception) and is_handled
 
 

@@ -24,7 +24,7 @@ class Loans:
         """What to send in place of `value`, or None if it is to be copied."""
         if type(value) in (io.BytesIO, io.StringIO):
             self._buffers += [value] if may_write_back else []
-            return BufferOf(value.getvalue(), value.tell())
+            return BufferOf(value.getvalue(), value.tell(), _newline_of(value))
         if isinstance(value, type):
             return None
         name = str(next(_numbers))
@@ -56,13 +56,20 @@ class Loans:
                 case (content, int(position)) if 0 <= position <= MAX_SIZE and (
                     content is None or type(content) is (bytes if type(buffer) is io.BytesIO else str)
                 ):
-                    if content is not None:
+                    if isinstance(content, str):  # `write` would translate its newlines a second time.
+                        buffer.__setstate__((content, _newline_of(buffer), 0, None))
+                    elif content is not None:
                         buffer.seek(0)
                         buffer.truncate()
                         buffer.write(content)
                     buffer.seek(position)
                 case _:
                     raise SandBoxProtocolError("the sandbox sent an invalid buffer")
+
+
+def _newline_of(buffer: Any) -> str | None:
+    """The argument that a `StringIO` was made with. It shows that only to pickle."""
+    return buffer.__getstate__()[1] if hasattr(buffer, "newlines") else None
 
 
 def would_be_lent(value: object) -> bool:

@@ -164,7 +164,7 @@ class Package:
         with self._lock:
             if self._worker and not self._calls and not self._worker.is_alive:
                 self.close(0)
-            for what in self._copies.take_changed(args):
+            for what in self._copies.take_changed((*args, *kwargs.values())):
                 self._warn_of_lost_change(what)
             place = tuple(self._stand_in(target) or ())
             worker, loans = self._worker or self.start(), Loans()
@@ -228,7 +228,8 @@ class Package:
             case (_, (dict(description), type() as cls, handle, int(callback)), list(buffers), list(changed)):
                 loans.write_back(buffers)
                 self._warn_of_changes(changed)
-                error = raised.pop(callback, None) or self._exceptions.rebuild(description, cls, handle)
+                if (error := raised.pop(callback, None)) is None:
+                    error = self._exceptions.rebuild(description, cls, handle)
                 name_limit(error, self._policy)
                 if self.rule and vars(error).get("__sandbox_denials__"):
                     error.add_note(_where_rules_go(self.rule))
