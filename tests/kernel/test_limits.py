@@ -211,10 +211,11 @@ def test_limit_output_counts_both_streams_of_every_process(box):
         for _ in range(7):
             os.write(stream, b"@" * 1000)
         time.sleep(15)
-        print("survived")
+        open("survived", "w").close()  # Nothing that it printed now would be shown.
     """
-    result = box.run(code, "limit-output=10KB")
+    result = box.run(code, "limit-output=10KB\nexpose-rw=.")
     _assert_ended_by(result, "limit-output", 137)
+    assert not (box / "survived").exists()
     assert 9_000 <= (result.stdout + result.stderr).count("@") <= 10_240
 
 

@@ -285,6 +285,32 @@ def processes_in(folder):
     return found
 
 
+def test_workers_die_with_an_application_whose_sockets_stay_open(project):
+    """A fork by native code runs none of Pinfold's hooks, so its copies of the sockets hide the application's end."""
+    code = """
+        import ctypes, os, pinfold, time
+
+        py = pinfold.Interpreter()
+        py.run("1")
+        if ctypes.PyDLL(None).fork() == 0:
+            os.chdir("/")
+            print(os.getpid())
+            time.sleep(100)
+            os._exit(0)
+        time.sleep(100)
+    """
+    project.prepare(code)
+    process = project.start([sys.executable, "-u", "main.py"])
+    copy = int(process.stdout.readline())
+    try:
+        assert len(processes_in(project.folder)) >= 3
+        process.kill()
+        assert eventually(lambda: not processes_in(project.folder))
+    finally:
+        os.kill(copy, signal.SIGKILL)
+    project.finish(process)
+
+
 @pytest.mark.parametrize("ending", [signal.SIGKILL, signal.SIGINT])
 def test_workers_die_with_the_application(project, ending):
     code = """

@@ -134,5 +134,5 @@ def test_a_task_that_names_environ_gets_the_sandboxs(monkeypatch):
     monkeypatch.setenv("STAND_IN_TOKEN", TOKEN)
     with Executor(Policy.parse("env=MODE=test"), 1) as pool:
         seen = pool.submit(lambda: dict(environ)).result()
-        assert (seen["MODE"], "STAND_IN_TOKEN" in seen) == ("test", False)
+        assert ("STAND_IN_TOKEN" in seen, seen.get("MODE")) == (False, "test")
         assert "STAND_IN_TOKEN" not in pool.submit(dict, os.environ).result()

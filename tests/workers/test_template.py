@@ -73,6 +73,16 @@ def test_nothing_of_the_application_or_of_an_earlier_sandbox_is_in_memory(rules,
     assert found == [False, False, False, False, True]
 
 
+def test_a_value_that_only_the_supervisor_may_know_is_not_in_memory(rules, tmp_path, monkeypatch):
+    for_the_package, for_the_code = (os.urandom(12).hex() for _ in range(2))
+    (tmp_path / "package.py").write_text("")
+    (tmp_path / "package.policy").write_text(f"env=KEY={for_the_package}")
+    monkeypatch.syspath_prepend(tmp_path)
+    policy = f"{rules}env=KEY={for_the_code}\nisolate=package|{tmp_path}/package.policy"
+    needles = [text.encode()[::-1] for text in (for_the_package, for_the_code)]
+    assert value(policy, SEARCH, {"needles": needles}) == [False, True]
+
+
 @pytest.mark.parametrize("network", ["", "net=ALLOW|udp|127.0.0.1|9|OUT"])
 def test_a_fork_is_as_confined_as_an_executed_program(rules, network, tmp_path):
     (tmp_path / "secret").write_text("secret")
@@ -93,6 +103,14 @@ facts, held, fails(lambda: open({str(tmp_path / "secret")!r})), fails(lambda: os
     forked, executed = (value(rules + network + afresh, source) for afresh in ("", "\nenv=PYTHONHASHSEED=1"))
     assert forked == executed
     assert forked[2:] == (True, True)
+
+
+def test_a_fork_cannot_use_the_exec_that_it_did_not_need(rules):
+    """The first exec of a sandbox is Pinfold's own, of this very interpreter, and needs no rule."""
+    source = "import os, sys; os.execv(sys.executable, [sys.executable, '-I', '-S', '-c', 'import os; os._exit(7)'])"
+    for rule, outcome in (("exec=true", "Permission denied"), (f"exec={sys.executable}", "status 7")):
+        with pinfold.Interpreter(Policy.parse(rules + rule)) as python:
+            assert outcome in str(python.run(source).error)
 
 
 def test_forks_share_imports_but_no_random_state_or_temporary_directory(rules, with_numpy):
@@ -150,9 +168,22 @@ def python_with(project, module, source):
 
 @pytest.mark.parametrize("leftover", ["kept = open(__file__)", "import mmap; kept = mmap.mmap(-1, 4096)"])
 def test_a_package_that_would_join_its_forks_is_refused(project, leftover):
-    python = python_with(project, "sharing", leftover)
-    result = project.execute([python, "-c", "import pinfold; pinfold.Template(['sharing'])"])
+    code = "import pinfold; pinfold.Template(['sharing'])"
+    result = project.execute([python_with(project, "sharing", leftover), "-c", code])
     assert "forks cannot have to themselves" in result.stderr
+    assert project.execute([python_with(project, "sharing", f"{leftover}; kept.close()"), "-c", code]).returncode == 0
+
+
+def test_a_template_does_not_import_an_editable_install(project):
+    """A sandbox may be allowed to write there, and the template imports unconfined."""
+    source = f"open({str(project / 'ran')!r}, 'w').close()"
+    python = python_with(project, "installed", source)
+    (packages,) = (project / "venv").glob("lib/*/site-packages")
+    (packages / "editable.pth").write_text(str(project.write("sources/editable.py", source).parent))
+    result = project.execute([python, "-c", "import pinfold; pinfold.Template(['editable'])"])
+    assert not (project / "ran").exists() and "no editable one" in result.stderr
+    result = project.execute([python, "-c", "import pinfold; pinfold.Template(['installed'])"])
+    assert result.returncode == 0 and (project / "ran").exists()
 
 
 @pytest.mark.parametrize("network", ["", "net=ALLOW|udp|127.0.0.1|9|OUT"])

@@ -307,6 +307,7 @@ ATTACKS = {
     "a huge fraction": lambda: forged_kind("fractions.Fraction", 3**100_000, 7**100_000),
     "a path as a zone": lambda: forged_kind("zoneinfo.ZoneInfo", "../../../etc/passwd"),
     "pointers in an array": lambda: forged([format.ARRAY, 2, 8], ["|O", 1], b"A" * 8),
+    "a dtype that is not listed": lambda: forged([format.ARRAY, 2, 8], ["|V8", 1], b"A" * 8),
     "an array of empty items": lambda: forged([format.ARRAY, 2, 0], ["|S0", 10**12]),
     "an array of empty rows": lambda: forged([format.ARRAY, 3, 0], ["|u1", 10**12, 0]),
     "an array beyond its data": lambda: forged([format.ARRAY, 2, 8], ["<i8", 10**6], b"A" * 8),

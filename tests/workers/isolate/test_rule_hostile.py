@@ -71,8 +71,9 @@ for text in ("os\\0" + sys.executable, "parser\\0./python", "parser\\0/bin/sh", 
 """
     started, *refused = with_parser(code, NO_GUARDS + "expose-rw=.").output.splitlines()
     assert "no " not in started and len(refused) == 5
-    assert all("no isolate rule names" in line or "no package can be isolated under" in line for line in refused)
     assert not (project / "escaped").exists()
+    for line in refused:
+        assert "no isolate rule names" in line or "no package can be isolated under" in line
     assert_nothing_left(project)
 
 
