@@ -127,7 +127,7 @@ def test_a_sandbox_without_rights_has_no_terminal_to_answer_on(project):
     """It may start during a question, from a request that was sent just before."""
     code = """
         import os, sys
-        from pinfold._os.launcher.handle import rightless_channel
+        from pinfold._workers.host.eval_process import rightless_channel
         channel = rightless_channel()
         os.close(os.open("/dev/tty", os.O_RDWR))
         print("ready", flush=True)

@@ -222,7 +222,7 @@ def test_limit_output_counts_both_streams_of_every_process(box):
 # The sandbox for eval-isolation=process trusts its requests, which are pickles: it makes the calls in WORK.
 IN_SIBLING = """
 import operator, os, pickle, struct, tempfile, time
-from pinfold._os.launcher.handle import rightless_channel
+from pinfold._workers.host.eval_process import rightless_channel
 from pinfold._os.linux.raw import syscall
 class Call:
     def __init__(self, function, *arguments):

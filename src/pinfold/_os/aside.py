@@ -8,7 +8,7 @@ import os
 import sys
 
 from pinfold._errors import SandBoxError
-from pinfold._os.job import NO_MORE_PROCESSES, frame, read_frame
+from pinfold._os.job import NO_MORE_PROCESSES, frame, read_frame, why_not_started
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -49,7 +49,7 @@ def _answer(step: "Callable[[], object]", descriptor: int) -> None:
             try:
                 pipe.write(frame((step(),)))
             except (SandBoxError, OSError) as error:
-                pipe.write(frame(str(error) if isinstance(error, SandBoxError) else f"cannot start: {error}"))
+                pipe.write(frame(why_not_started(error)))
     except BaseException as error:
         sys.excepthook(type(error), error, error.__traceback__)
     finally:

@@ -40,15 +40,15 @@ class Application:
 
 
 def launcher_command(control_descriptor: int, channel_descriptor: int) -> list[str]:
-    code = calling("pinfold._os.launcher.for_application", f"serve({control_descriptor}, {channel_descriptor})")
-    isolation = ["-I"] if sys.flags.isolated else ["-P"]
-    return [sys.executable, *isolation, "-c", code]
+    return _command("pinfold._os.launcher.for_application", f"serve({control_descriptor}, {channel_descriptor})")
 
 
 def template_command(descriptor: int, preload: "Sequence[str]") -> list[str]:
-    call = f"serve({descriptor}, {os.getpid()}, {list(preload)!a})"
-    isolation = ["-I"] if sys.flags.isolated else ["-P"]
-    return [sys.executable, *isolation, "-c", calling("pinfold._os.launcher.template_process", call)]
+    return _command("pinfold._os.launcher.template_process", f"serve({descriptor}, {os.getpid()}, {list(preload)!a})")
+
+
+def _command(module: str, call: str) -> list[str]:
+    return [sys.executable, "-I" if sys.flags.isolated else "-P", "-c", calling(module, call)]
 
 
 def describe_job(

@@ -3,6 +3,8 @@
 import marshal
 import os
 
+from pinfold._errors import SandBoxError
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Sequence
@@ -29,6 +31,13 @@ def say(message: str) -> None:
         os.write(2, f"pinfold: {message}\n".encode(errors="backslashreplace"))
     except OSError:
         pass
+
+
+def why_not_started(error: Exception) -> str:
+    """Takes a SandBoxError or an OSError."""
+    if isinstance(error, BlockingIOError):
+        return NO_MORE_PROCESSES
+    return str(error) if isinstance(error, SandBoxError) else f"cannot start: {error}"
 
 
 def frame(message: "Any") -> bytes:

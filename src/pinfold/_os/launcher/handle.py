@@ -15,7 +15,7 @@ from pinfold import _session
 from pinfold._errors import Denial, SandBoxError
 from pinfold._facts.python_installation import this_python
 from pinfold._os import control, providers, run_directory
-from pinfold._os.job import CANNOT_START, RIGHTLESS_NAME, Outcome, frame, read_frame
+from pinfold._os.job import CANNOT_START, Outcome, frame, read_frame
 from pinfold._os.launcher import spawning
 from pinfold._os.launcher.template import Template, shared_template
 from pinfold._os.linux import procfs
@@ -243,24 +243,6 @@ class Sandbox:
             status, denial, self._failure = details
             self._outcome = Outcome(status, Denial(*denial) if denial else None)
         return str(kind)
-
-
-def rightless_channel() -> socket.socket:
-    """From inside a sandbox: the channel of a new one without rights. Closing the channel ends it."""
-    session = _session.current()
-    if not (session and session.kernel):
-        raise SandBoxError("inside a sandbox, eval-isolation=process needs a kernel provider: use os-sandbox=auto")
-    from pinfold._os.linux.raw import syscall
-
-    address = socket.AF_UNIX.to_bytes(2, "little") + RIGHTLESS_NAME
-    with socket.socket(socket.AF_UNIX) as channel:
-        channel.setblocking(True)
-        try:
-            # Not `channel.connect`: the Python layer would take it for the program's own connection.
-            syscall("connect", channel.fileno(), address, len(address))
-        except OSError as error:
-            raise SandBoxError(f"cannot start a worker for eval-isolation=process: {error.strerror}") from None
-        return socket.socket(fileno=channel.detach())
 
 
 def _fork_can_give(policy: Policy, variables: Mapping[str, str]) -> bool:

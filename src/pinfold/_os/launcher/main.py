@@ -12,7 +12,7 @@ import sys
 
 from pinfold._errors import SandBoxError
 from pinfold._os import run_directory
-from pinfold._os.job import CANNOT_START, NO_MORE_PROCESSES, READY, PreparedJob, frame, read_frame, say
+from pinfold._os.job import CANNOT_START, READY, PreparedJob, frame, read_frame, say, why_not_started
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -34,7 +34,7 @@ def run(make_job: "Callable[[], Job]", application: "Application | None" = None)
     try:
         status = _watch(make_job, application)
     except OSError as error:
-        say(NO_MORE_PROCESSES if isinstance(error, BlockingIOError) else f"cannot start: {error}")
+        say(why_not_started(error))
         status = CANNOT_START
     if status < 0:
         _die_of(-status)
@@ -73,7 +73,7 @@ def _watch(make_job: "Callable[[], Job]", application: "Application | None") -> 
     try:
         _send(orders_end, frame(vars(preparation.prepare(make_job(), directory))))
     except (SandBoxError, OSError) as error:
-        _send(orders_end, frame(str(error) if isinstance(error, SandBoxError) else f"cannot start: {error}"))
+        _send(orders_end, frame(why_not_started(error)))
     from pinfold._os import process_tree
 
     unrelated = set(process_tree.children()) - {supervisor}  # As after `job & exec pinfold run`.

@@ -19,7 +19,7 @@ import os
 import select
 
 from pinfold._os import control
-from pinfold._os.job import NO_MORE_PROCESSES, PreparedJob, read_frame
+from pinfold._os.job import PreparedJob, read_frame, why_not_started
 from pinfold._os.launcher.package_jobs import OUTPUT, PackageJobs
 from pinfold._os.supervisor.loop import Loop
 
@@ -146,7 +146,7 @@ class _Sandbox:
             try:
                 self._start(lambda: self._serving.jobs.make(modules, python.partition("\0")[0]))
             except OSError as error:
-                self.refuse(NO_MORE_PROCESSES if isinstance(error, BlockingIOError) else f"cannot start: {error}")
+                self.refuse(why_not_started(error))
 
     def _start(self, make_job: "Callable[[], Job]") -> None:
         ours: list[int] = []  # The control socket, the launcher's messages, and what goes to the program.

@@ -21,7 +21,7 @@ import sys
 
 from pinfold._errors import SandBoxError
 from pinfold._os import aside, control, process_tree
-from pinfold._os.job import CANNOT_START, NO_MORE_PROCESSES, Outcome, PreparedJob, frame, read_frame
+from pinfold._os.job import CANNOT_START, Outcome, PreparedJob, frame, read_frame, why_not_started
 from pinfold._os.launcher import template_memory
 from pinfold._os.linux.raw import syscall
 from pinfold._os.supervisor.application import send_end
@@ -150,8 +150,7 @@ class _Forker:
             try:
                 pid = os.fork()
             except OSError as error:
-                reason = NO_MORE_PROCESSES if isinstance(error, BlockingIOError) else f"cannot fork: {error.strerror}"
-                send_end(control.Application(0, descriptors[0]), Outcome(CANNOT_START), reason)
+                send_end(control.Application(0, descriptors[0]), Outcome(CANNOT_START), why_not_started(error))
             else:
                 if pid == 0:
                     self._become_supervisor(*descriptors)

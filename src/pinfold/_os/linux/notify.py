@@ -48,13 +48,10 @@ def fail(number: int) -> OSError:
 def _read_quickly(thread: int, address: int, size: int) -> bytes | None:
     """None if it fails: some container profiles refuse this call, and /proc is then the way."""
     try:
-        return bytes(
-            _scratch[
-                : syscall("process_vm_readv", thread, _span(_scratch_address, size), 1, _span(address, size), 1, 0)
-            ]
-        )
+        count = syscall("process_vm_readv", thread, _span(_scratch_address, size), 1, _span(address, size), 1, 0)
     except OSError:
         return None
+    return bytes(_scratch[:count])
 
 
 def signed(argument: int) -> int:

@@ -134,7 +134,7 @@ class Orders:
         return living if set(self._tree.members()) <= set(before) else sys.maxsize
 
     def _is_alone(self) -> bool:
-        return set(procfs.children(self._tree.parent)) <= {self._tree.program, *self._tree.rightless_launchers}
+        return set(procfs.children(self._tree.parent)) <= {self._tree.program, *self._tree.other_children}
 
 
 def _is_dead(pid: int) -> bool:

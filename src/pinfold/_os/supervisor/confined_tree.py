@@ -13,17 +13,17 @@ class ConfinedTree:
     def __init__(self, program: int, parent: int) -> None:
         self.program = program
         self.parent = parent  # Of the program and of its orphans: the supervisor, or process 1 of the namespaces.
-        self.rightless_launchers: set[int] = set()  # Our other children: the gateway, and what `rightless` starts.
-        self.keeper = 0  # Of isolated packages, which have limits of their own. It is one of those children too.
+        self.other_children: set[int] = set()  # The gateway, the keeper, and the launchers that `rightless` starts.
+        self.keeper = 0  # Of isolated packages, which have limits of their own.
         self.gateway: Gateway | None = None
 
     def members(self) -> list[int]:
-        roots = [pid for pid in procfs.children(self.parent) if pid not in self.rightless_launchers]
+        roots = [pid for pid in procfs.children(self.parent) if pid not in self.other_children]
         return [*roots, *(pid for root in roots for pid in procfs.descendants(root))]
 
     def members_with_rightless(self) -> list[int]:
         """With the confined processes of the rightless sandboxes, which lie below a launcher and a supervisor each."""
-        helpers = [pid for launcher in self.rightless_launchers - {self.keeper} for pid in procfs.children(launcher)]
+        helpers = [pid for launcher in self.other_children - {self.keeper} for pid in procfs.children(launcher)]
         return [*self.members(), *(pid for helper in helpers for pid in procfs.descendants(helper))]
 
     def of_packages(self) -> list[int]:
@@ -37,7 +37,7 @@ class ConfinedTree:
 
     def has_member(self, thread: int) -> bool:
         pid = procfs.status(thread, "Tgid")
-        while pid > 1 and pid not in self.rightless_launchers:
+        while pid > 1 and pid not in self.other_children:
             pid = procfs.status(pid, "PPid")
             if pid == self.parent:
                 return True

@@ -35,6 +35,7 @@ if TYPE_CHECKING:
     from collections.abc import Callable
 
     from pinfold._os.control import Application
+    from pinfold._os.plan import Plan
     from pinfold._os.supervisor.asking.application import ApplicationVoice
     from pinfold._os.supervisor.asking.asker import Asker, Voice
     from pinfold._os.supervisor.gateway import Gateway
@@ -122,10 +123,10 @@ class _Supervisor:
         self._child = started.child
         if gateway:
             started.tree.gateway = gateway
-            started.tree.rightless_launchers.add(gateway.pid)
+            started.tree.other_children.add(gateway.pid)
         if job.keeper:
             started.tree.keeper = job.keeper.pid
-            started.tree.rightless_launchers.add(job.keeper.pid)
+            started.tree.other_children.add(job.keeper.pid)
         self._step_aside(recipe)
         for number in too_early:
             os.kill(started.tree.program, number)
@@ -158,9 +159,8 @@ class _Supervisor:
         if not self._started:
             return outcome
         plan = self._started.plan
-        for grant in plan.held_by_inode if plan and not plan.traps_every_open else ():
-            if plan and is_replaced(grant, plan.host) and os.path.exists(grant.path):
-                say(f"{grant.path!r} was replaced during the run, and only a run with --audit-log can use the new one")
+        if plan and not plan.traps_every_open:
+            _tell_of_replaced_paths(plan)
         is_written = self._records.close(outcome, saw_every_open=bool(plan and plan.decides_every_open))
         return outcome if is_written or outcome.status else Outcome(CANNOT_START)
 
@@ -270,7 +270,7 @@ class _Supervisor:
                 return
             has_ended = os.WIFEXITED(status) or os.WIFSIGNALED(status)
             if has_ended:
-                started.tree.rightless_launchers.discard(pid)
+                started.tree.other_children.discard(pid)
             if pid == self._child:
                 if has_ended:
                     self._child = 0
@@ -306,3 +306,9 @@ class _Supervisor:
                     os.kill(started.tree.program, number)
                 except ProcessLookupError:
                     pass
+
+
+def _tell_of_replaced_paths(plan: "Plan") -> None:
+    for grant in plan.held_by_inode:
+        if is_replaced(grant, plan.host) and os.path.exists(grant.path):
+            say(f"{grant.path!r} was replaced during the run, and only a run with --audit-log can use the new one")

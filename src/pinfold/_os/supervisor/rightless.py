@@ -29,7 +29,7 @@ def _policy_beside(policy: Policy) -> Policy:
 
 
 def start_rightless(channel: int, policy: Policy, run_directory: str, loop: "Loop", tree: "ConfinedTree") -> None:
-    if len(tree.rightless_launchers) >= _MAX_AT_ONCE:
+    if len(tree.other_children) >= _MAX_AT_ONCE:
         raise fail(errno.EAGAIN)
     ours, theirs = _socket.socketpair()
     try:
@@ -42,7 +42,7 @@ def start_rightless(channel: int, policy: Policy, run_directory: str, loop: "Loo
         copies += [(os.POSIX_SPAWN_DUP2, 0, 2)]  # Its output would pass limit-output. Ours is /dev/null by now.
         os.umask(0o077)  # It is the program's after each call that we perform.
         variables = {**os.environ, "TMPDIR": run_directory}
-        tree.rightless_launchers.add(os.posix_spawn(command[0], command, variables, file_actions=copies, setsigmask=()))
+        tree.other_children.add(os.posix_spawn(command[0], command, variables, file_actions=copies, setsigmask=()))
     finally:
         theirs.close()
 

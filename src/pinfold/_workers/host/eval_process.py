@@ -2,12 +2,13 @@
 
 import contextlib
 import os
+import socket
 import sys
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from pinfold._errors import Denial, EvalInterrupted, SandBoxCrashError, SandBoxProtocolError
-from pinfold._os.launcher import handle
+from pinfold._errors import Denial, EvalInterrupted, SandBoxCrashError, SandBoxError, SandBoxProtocolError
+from pinfold._os.job import RIGHTLESS_NAME
 from pinfold._policy import Policy
 from pinfold._session import current
 from pinfold._workers.host.channel import Channel, Closed
@@ -31,7 +32,7 @@ class _Evaluator:
         self.key = provider, os.getpid()
         self._sandbox = None
         if current():
-            self.channel = Channel(handle.rightless_channel())
+            self.channel = Channel(rightless_channel())
             try:
                 greet(self.channel, Setup(_SERVICE, sys.path, list(FOR_RESULTS), shares_channel=True))
             except Closed:
@@ -110,3 +111,21 @@ def _take(provider: str) -> _Evaluator:
                 return evaluator
             evaluator.close()
     return _Evaluator(provider)
+
+
+def rightless_channel() -> socket.socket:
+    """From inside a sandbox: the channel of a new one without rights. Closing the channel ends it."""
+    session = current()
+    if not (session and session.kernel):
+        raise SandBoxError("inside a sandbox, eval-isolation=process needs a kernel provider: use os-sandbox=auto")
+    from pinfold._os.linux.raw import syscall
+
+    address = socket.AF_UNIX.to_bytes(2, "little") + RIGHTLESS_NAME
+    with socket.socket(socket.AF_UNIX) as channel:
+        channel.setblocking(True)
+        try:
+            # Not `channel.connect`: the Python layer would take it for the program's own connection.
+            syscall("connect", channel.fileno(), address, len(address))
+        except OSError as error:
+            raise SandBoxError(f"cannot start a worker for eval-isolation=process: {error.strerror}") from None
+        return socket.socket(fileno=channel.detach())

@@ -121,12 +121,8 @@ class Sending:
         arguments = call.arguments
         controls = b""
         if call.name == "sendto":
-            buffers, flags, name_at, name_size = (
-                [(arguments[1], arguments[2])],
-                arguments[3],
-                arguments[4],
-                arguments[5],
-            )
+            _, data_at, data_size, flags, name_at, name_size = arguments
+            buffers = [(data_at, data_size)]
         else:
             if call.name == "sendmmsg" and not signed(arguments[2]):
                 raise fail(errno.EINVAL)
