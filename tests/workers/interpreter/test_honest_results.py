@@ -326,3 +326,11 @@ def _works_in(pid, directory):
 def _switches(path):
     with contextlib.suppress(OSError), open(f"{path}/status") as status:
         return [line for line in status if "ctxt_switches" in line]
+
+
+def test_an_error_that_is_false_is_still_in_the_text():
+    class NoFindings(Exception):
+        def __len__(self):
+            return 0
+
+    assert "NoFindings: none" in pinfold.RunResult(error=NoFindings("none")).text
