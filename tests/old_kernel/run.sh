@@ -19,7 +19,7 @@ for tool in qemu-system-$machine debootstrap mke2fs; do
 done
 [[ $EUID == 0 ]] || { echo "building the Debian tree needs root" >&2; exit 1; }
 
-libraries="aiodns cloudpickle msgspec numpy pexpect psutil pycurl pytest pytest-timeout pyzmq regex rich"
+libraries="aiodns cloudpickle dnspython msgspec numpy pexpect psutil pycurl pytest pytest-timeout pyzmq regex rich"
 if [[ ! -e $work/libraries || $(<"$work/libraries") != "$libraries" ]]; then
     rm -rf --one-file-system "$root"
     mkdir -p "$root"
