@@ -31,6 +31,15 @@ def test_a_loaded_module_needs_a_rule_however_it_is_asked_for(run):
     assert set(run(WAYS, policy + ", os").output.split()) == {"ok"}
 
 
+@pytest.mark.parametrize("policy", ["python-import=importlib, json", "python-import=*"])
+def test_a_name_that_no_file_can_have_is_a_missing_module(run, policy):
+    code = r"""
+        import importlib
+        print(*(attempt(importlib.import_module, name) for name in ("json\0", "json.\0", "a\ud800", "/etc")))
+    """
+    assert run(code, policy).output.split() == ["ModuleNotFoundError"] * 4
+
+
 def test_the_denial_explains_itself(run):
     result = run("import json")
     assert result.stderr.endswith(

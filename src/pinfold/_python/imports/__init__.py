@@ -64,7 +64,7 @@ def _wrap_search(original: "Function", session: "Session") -> "Function":
     @wrapping.as_import_machinery
     def _find_spec(name: "Any", path: "Any", target: object = None) -> object:
         spec = original(name, path, target)
-        if type(name) is str and (source := _own_source(name, path, spec)):
+        if type(name) is str and _can_be_a_file(name) and (source := _own_source(name, path, spec)):
             from pinfold._python.imports import refusals
 
             # `importlib.util.find_spec` only asks, and its caller expects no exception.
@@ -77,6 +77,14 @@ def _wrap_search(original: "Function", session: "Session") -> "Function":
         return spec
 
     return _find_spec
+
+
+def _can_be_a_file(module: str) -> bool:
+    """With a NUL or a lone surrogate, looking for the file would raise ValueError. Python finds no such module."""
+    try:
+        return b"\0" not in os.fsencode(module) and "/" not in module
+    except UnicodeEncodeError:
+        return False
 
 
 def _own_source(name: str, path: "Any", spec: "Any") -> str:
@@ -224,6 +232,8 @@ class _ImportGuard:
         if module and self.policy.deny_import(module):
             from pinfold._python.imports import refusals
 
+            if not _can_be_a_file(top := module.partition(".")[0]) and top not in sys.modules:
+                raise ModuleNotFoundError(f"No module named {top!r}", name=top)
             if error := refusals.for_import(self.session, module, names):
                 raise error
         return module
