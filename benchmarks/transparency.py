@@ -119,6 +119,8 @@ def main() -> None:
     _enter_loopback_namespace()
     summary = compare(options.modules, options.providers.split(","), options.jobs)
     for provider, (total, differences) in summary.items():
+        if not total:
+            parser.error("no test of these modules passes plainly; name a module without test_, as in `os`")
         for test, failure in list(differences.items())[:_MAX_PRINTED]:
             print(f"{provider}: {test}: {failure.strip().splitlines()[-1][:150]}")
         same = total - len(differences)
