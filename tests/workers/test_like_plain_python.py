@@ -102,6 +102,15 @@ def test_logging_can_be_configured_in_a_task(tmp_path, capsys, caplog):
     assert caplog.messages == ["once", "unconfigured"]
 
 
+def test_a_log_record_keeps_its_stack(caplog):
+    def ask_for_the_stack():
+        logging.warning("here", stack_info=True)
+
+    with Executor(Policy.parse("python-import=logging"), 1) as pool:
+        pool.submit(ask_for_the_stack).result()
+    assert "here\nStack (most recent call last):" in caplog.text and "in ask_for_the_stack" in caplog.text
+
+
 def test_process_wide_settings_of_the_application_do_not_matter(project):
     code = """
         import decimal, os, signal, socket, sys, warnings

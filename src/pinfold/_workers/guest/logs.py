@@ -82,6 +82,7 @@ def _is_console(handler: object) -> bool:
 
 def _as_data(record: Any, standard: set[str], handled: Handled) -> LogRecord:
     traceback = sys.modules["logging"].Formatter().formatException(record.exc_info) if record.exc_info else ""
+    traceback = "\n".join(filter(None, (traceback, record.stack_info)))  # As a formatter writes them.
     extra = {
         name: value if type(value) in LOG_EXTRA_TYPES else repr(value)
         for name, value in vars(record).items()
