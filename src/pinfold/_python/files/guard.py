@@ -151,7 +151,8 @@ class FileGuard:
         if mode is None and flags & ONLY_A_NAME:
             self.require(operations.Stat(name.path), name)
             return
-        if name.path == "/dev/ptmx" or (name.path.startswith("/dev/pts/") and self.session.kernel):
+        is_multiplexer = name.path in ("/dev/ptmx", "/dev/pts/ptmx")  # In a container, the first links to the second.
+        if is_multiplexer or (name.path.startswith("/dev/pts/") and self.session.kernel):
             return  # A new terminal needs no rule, and the supervisor knows which ones are the program's own.
         writes = known is self.writable
         operation = operations.Open(name.path, writes=writes, creates=creates, exclusive=bool(flags & os.O_EXCL))
