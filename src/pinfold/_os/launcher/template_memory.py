@@ -25,7 +25,7 @@ _FOR_PROGRAMS = """_policy.language.call_table _python.traps _python.accounts _p
     _python.calls.guard _python.files.guard _python.network.guard _python.imports.statements
     _python.imports.refusals""".split()
 
-_BYTES_FOR_EACH_SIZE, _BYTES_OVERHEAD = 60_000, sys.getsizeof(b"")
+_BYTES_FOR_EACH_SIZE, _BYTES_OVERHEAD = 30_000, sys.getsizeof(b"")
 _POOL_SIZE = 16384  # Python keeps blocks of up to 512 bytes in pools, with one size in each. Larger ones are malloc's.
 _SIZES = (8192, 4096, 2048, 1024, 768, 640, 528, *range(512, 40, -16))
 _filling: list[object] = []
