@@ -156,7 +156,7 @@ def test_exhausted_descriptors_are_a_clear_error(project, provider):
     code = "import os\nprint(os.system('exit 0') != 0)\ntry:\n    open('secret')\nexcept OSError:\n    print('refused')"
     project.prepare(code, "py-sandbox=false", provider=provider)
     endings = set()
-    for limit in [*range(5, 40, 1 if FULL else 4), 256]:
+    for limit in [*range(5, 9), *range(9, 40, 1 if FULL else 4), 256]:
         lower = {"preexec_fn": lambda limit=limit: resource.setrlimit(resource.RLIMIT_NOFILE, (limit, limit))}
         result = project.pinfold("run", project / "main.py", **lower)
         endings.add(result.returncode)

@@ -70,6 +70,7 @@ def supervise(
     except OSError as error:
         failure = f"cannot supervise the program: {error}"
     finally:
+        os.closerange(0, 1)  # Cleaning up takes a descriptor, and the run may have failed for lack of one.
         try:
             outcome = supervisor.close() if supervisor else outcome
         finally:
