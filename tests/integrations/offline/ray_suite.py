@@ -88,7 +88,8 @@ class Node:
         return RayExecutor(Policy.parse(policy), timeout=timeout, ray_options=options)
 
     def sandboxed(self):
-        ours = [pid for pid in descendants(self.process.pid) if "pinfold._workers.guest." in command_line(pid)]
+        marks = ("pinfold._workers.guest.", "pinfold._os.launcher.template_process")  # Started afresh, or forked.
+        ours = [pid for pid in descendants(self.process.pid) if any(mark in command_line(pid) for mark in marks)]
         return [pid for pid in ours if not is_template(pid)]
 
     def kill(self):
